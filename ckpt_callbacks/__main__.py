@@ -1,0 +1,4 @@
+from ckpt_callbacks._cli import main
+
+if __name__ == "__main__":
+    main()

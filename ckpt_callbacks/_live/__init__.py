@@ -1,0 +1,1 @@
+"""The framework-free monitor. Adapters feed it one call per batch."""

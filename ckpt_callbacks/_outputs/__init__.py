@@ -1,0 +1,1 @@
+"""Reports and findings as people see them: terminal, TensorBoard and HTML."""

@@ -1,0 +1,1 @@
+"""Plain evidence in, findings out. Nothing here touches a tensor."""

@@ -1,0 +1,79 @@
+"""Findings, the rules that make them, and their levels."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ckpt_callbacks._diff.record import Record
+
+Severity = Literal["error", "warning", "info"]
+Override = Literal["error", "warning", "info", "off"]
+FailOn = Literal["error", "warning", "never"]
+
+_ORDER = ("info", "warning", "error", "never")
+
+
+@dataclass(frozen=True)
+class Finding(Record):
+    """One cause, the tensors that it affects, and what to do about it."""
+
+    rule: str
+    severity: Severity
+    names: list[str]
+    step: int | None
+    message: str
+    fix: str
+
+    def __hash__(self) -> int:
+        return hash((self.rule, self.step, self.message))
+
+    def reaches(self, level: Severity | FailOn) -> bool:
+        return _ORDER.index(self.severity) >= _ORDER.index(level)
+
+    def __str__(self) -> str:
+        title = self.rule if self.step is None else f"step {self.step}: {self.rule}"
+        lines = [*self.message.splitlines(), *f"Fix: {self.fix}".splitlines()]
+        return "\n".join([title, *(f"  {part}" for line in lines for part in _wrapped(line))])
+
+
+def _wrapped(line: str) -> list[str]:
+    # Indented lines hold names or code, which must stay whole to be pasted.
+    if line.startswith(" "):
+        return [line]
+    return textwrap.wrap(line, 96, break_long_words=False, break_on_hyphens=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """A rule's public name and its explanation, for the ``rules`` command and docs/rules.md."""
+
+    name: str
+    summary: str
+    level: str
+    meaning: str
+    example: str
+    fix: str
+    switch_off: str
+
+    def finding(
+        self,
+        severity: Severity,
+        names: Iterable[str],
+        message: str,
+        fix: str,
+        step: int | None = None,
+    ) -> Finding:
+        return Finding(self.name, severity, list(names), step, message, fix)
+
+
+def apply_severity(findings: Iterable[Finding], severity: Mapping[str, Override]) -> list[Finding]:
+    """Apply the user's levels, and put the gravest findings first."""
+    kept = [
+        replace(finding, severity=level)
+        for finding in findings
+        if (level := severity.get(finding.rule, finding.severity)) != "off"
+    ]
+    return sorted(kept, key=lambda finding: -_ORDER.index(finding.severity))

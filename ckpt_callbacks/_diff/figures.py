@@ -1,0 +1,210 @@
+"""Totals that add up across pieces, tensors and ranks, and the figures that follow from them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckpt_callbacks._diff.record import Record
+
+
+class Total(IntEnum):
+    """The columns of a row of totals: sums first, then maxima. A row of zeros is neutral."""
+
+    VALUES = 0
+    DIFFERENT = 1  # differ at all, whatever the threshold
+    CHANGED = 2  # differ by more than the threshold
+    NONFINITE_BEFORE = 3
+    NONFINITE_AFTER = 4
+    FINITE_BEFORE = 5
+    FINITE_AFTER = 6
+    ABS_BEFORE = 7
+    ABS_AFTER = 8
+    FINITE_BOTH = 9  # the values that the next four sums and MAX_DELTA cover
+    ABS_DELTA = 10
+    SQUARED_DELTA = 11
+    SQUARED_BEFORE = 12
+    DELTA_DOT_BEFORE = 13
+    MAX_DELTA = 14
+    MAX_BEFORE = 15
+    MAX_AFTER = 16
+
+
+SUMS = slice(0, Total.MAX_DELTA)
+MAXIMA = slice(Total.MAX_DELTA, len(Total))
+Totals = NDArray[np.float64]
+
+_BEFORE_SIDE = [Total.NONFINITE_BEFORE, Total.FINITE_BEFORE, Total.ABS_BEFORE, Total.MAX_BEFORE]
+_AFTER_SIDE = [Total.NONFINITE_AFTER, Total.FINITE_AFTER, Total.ABS_AFTER, Total.MAX_AFTER]
+# Below this a float64 sum of squares has lost its digits to underflow.
+_LEAST_SQUARES = 1e-300
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Figures(Record):
+    values: int = field()  # type: ignore[assignment]  # the JSON key hides Mapping.values
+    value_update_rate: float | None
+    max_delta: float | None
+    mean_delta: float | None
+    relative_update: float | None
+    cosine: float | None
+    nonfinite_before: int
+    nonfinite_after: int
+    mean_abs_before: float | None
+    mean_abs_after: float | None
+    max_abs_before: float | None
+    max_abs_after: float | None
+    exact: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorFigures(_Figures):
+    """How one tensor moved. A figure that is undefined is ``None``."""
+
+    changed: bool
+    shape: tuple[int, ...]
+    shape_before: tuple[int, ...]
+    dtype: str
+    dtype_before: str
+    category: str
+    kind: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupFigures(_Figures):
+    """How a category, or the whole model, moved. ``changed`` counts tensors."""
+
+    tensors: int
+    changed: int
+    update_rate: float | None
+    trainable_fraction: float | None = None
+    learning_fraction: float | None = None
+
+
+def merge(rows: Totals) -> Totals:
+    """One row for the pieces of a tensor, or for the tensors of a category."""
+    rows = np.asarray(rows, dtype=np.float64).reshape(-1, len(Total))
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.concatenate([rows[:, SUMS].sum(axis=0), rows[:, MAXIMA].max(axis=0, initial=0)])
+
+
+def merge_by_owner(rows: Totals, owners: NDArray[np.int64], count: int) -> Totals:
+    """``count`` rows, where row ``i`` merges those whose owner is ``i``."""
+    merged = np.zeros((count, len(Total)))
+    with np.errstate(over="ignore", invalid="ignore"):
+        for column in Total:
+            combine = np.add if column < SUMS.stop else np.maximum
+            combine.at(merged[:, column], owners, rows[:, column])
+    return merged
+
+
+def reshaped(before_row: Totals, after_row: Totals) -> Totals:
+    """The row of a tensor whose shape changed, from each side measured against itself."""
+    row = np.zeros(len(Total))
+    row[[Total.VALUES, Total.DIFFERENT, Total.CHANGED]] = after_row[Total.VALUES]
+    row[_BEFORE_SIDE] = before_row[_BEFORE_SIDE]
+    row[_AFTER_SIDE] = after_row[_AFTER_SIDE]
+    return row
+
+
+def extrapolate(
+    sample_row: Totals,
+    values: int,
+    *,
+    changed: bool,
+    nonfinite_before: int,
+    nonfinite_after: int,
+    threshold: float,
+) -> Totals:
+    """Scale a sample's row to a whole tensor, and put in what its fingerprints prove."""
+    row = np.array(sample_row, dtype=np.float64)
+    if row[Total.VALUES]:
+        row[SUMS] *= values / row[Total.VALUES]
+    row[Total.VALUES] = values
+    row[Total.NONFINITE_BEFORE] = nonfinite_before
+    row[Total.NONFINITE_AFTER] = nonfinite_after
+    # A value that became or stopped being finite has changed at any threshold.
+    proven = abs(nonfinite_after - nonfinite_before)
+    row[Total.CHANGED] = max(row[Total.CHANGED], proven, changed and threshold == 0)
+    row[Total.DIFFERENT] = max(row[Total.DIFFERENT], proven, changed)
+    return row
+
+
+def tensor_figures(
+    row: Totals,
+    *,
+    shape: Sequence[int],
+    dtype: object,
+    category: str,
+    kind: str,
+    exact: bool = True,
+    shape_before: Sequence[int] | None = None,
+    dtype_before: object = None,
+) -> TensorFigures:
+    """``dtype`` is a torch dtype or its name."""
+    totals = row.tolist()
+    shape = tuple(shape)
+    shape_before = shape if shape_before is None else tuple(shape_before)
+    return TensorFigures(
+        changed=totals[Total.CHANGED] > 0 or shape != shape_before,
+        shape=shape,
+        shape_before=shape_before,
+        dtype=str(dtype).removeprefix("torch."),
+        dtype_before=str(dtype_before or dtype).removeprefix("torch."),
+        category=category,
+        kind=kind,
+        exact=exact,
+        **_value_figures(totals),
+    )
+
+
+def group_figures(rows: Totals, tensors: Sequence[TensorFigures]) -> GroupFigures:
+    changed = sum(tensor.changed for tensor in tensors)
+    return GroupFigures(
+        tensors=len(tensors),
+        changed=changed,
+        update_rate=_ratio(changed, len(tensors)),
+        exact=all(tensor.exact for tensor in tensors),
+        **_value_figures(merge(rows).tolist()),
+    )
+
+
+def _value_figures(totals: list[float]) -> dict[str, Any]:
+    compared = totals[Total.FINITE_BOTH]
+    finite_before, finite_after = totals[Total.FINITE_BEFORE], totals[Total.FINITE_AFTER]
+    max_delta = totals[Total.MAX_DELTA]
+    delta_norm, before_norm = (
+        _norm(totals[Total.SQUARED_DELTA]),
+        _norm(totals[Total.SQUARED_BEFORE]),
+    )
+    cosine = _ratio(totals[Total.DELTA_DOT_BEFORE], delta_norm * before_norm)
+    return {
+        "values": round(totals[Total.VALUES]),
+        "value_update_rate": _ratio(totals[Total.CHANGED], totals[Total.VALUES]),
+        "max_delta": max_delta if compared else None,
+        "mean_delta": _ratio(totals[Total.ABS_DELTA], compared),
+        "relative_update": _ratio(delta_norm if max_delta else 0.0, before_norm),
+        "cosine": None if cosine is None else min(1.0, max(-1.0, cosine)),
+        "nonfinite_before": round(totals[Total.NONFINITE_BEFORE]),
+        "nonfinite_after": round(totals[Total.NONFINITE_AFTER]),
+        "mean_abs_before": _ratio(totals[Total.ABS_BEFORE], finite_before),
+        "mean_abs_after": _ratio(totals[Total.ABS_AFTER], finite_after),
+        "max_abs_before": totals[Total.MAX_BEFORE] if finite_before else None,
+        "max_abs_after": totals[Total.MAX_AFTER] if finite_after else None,
+    }
+
+
+def _norm(squares: float) -> float:
+    """NaN where the norm cannot be used in a ratio."""
+    return math.sqrt(squares) if _LEAST_SQUARES <= squares < math.inf else math.nan
+
+
+def _ratio(top: float, bottom: float) -> float | None:
+    ratio = top / bottom if bottom else math.nan
+    return ratio if math.isfinite(ratio) else None

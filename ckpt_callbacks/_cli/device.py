@@ -1,0 +1,81 @@
+"""``ckpt-callbacks device``."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ckpt_callbacks._diff.text import printable
+
+if TYPE_CHECKING:
+    from ckpt_callbacks._device import DeviceReport
+
+_LARGEST_REPORT_BYTES = 2**20
+
+
+def device(
+    device: Annotated[
+        str | None,
+        typer.Option(help="cpu, cuda, cuda:1 or mps.", show_default="the GPU, if there is one"),
+    ] = None,
+    size: Annotated[
+        int | None,
+        typer.Option(min=1, help="Side of the matrices.", show_default="up to 4096; CPU 1024"),
+    ] = None,
+    iterations: Annotated[
+        int | None,
+        typer.Option(min=1, help="Timed products per precision.", show_default="up to 10"),
+    ] = None,
+    against: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Another machine's --json output, to show side by side."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Describe the device, and time BF16 against FP32."""
+    from ckpt_callbacks._device import check_device
+    from ckpt_callbacks._outputs.device import side_by_side
+
+    try:
+        other = None if against is None else _read_report(against)
+        report = check_device(device, size=size, iterations=iterations)
+        # Equal sizes make the comparison fair, but a larger one might take minutes here.
+        if other and size is None and 0 < (other.matrix_size or 0) < (report.matrix_size or 0):
+            report = check_device(device, size=other.matrix_size, iterations=iterations)
+    except ValueError as error:
+        typer.echo(f"Error: {printable(str(error))}", err=True)
+        raise typer.Exit(2) from None
+
+    if as_json:
+        extra = {} if other is None else {"against": other.to_dict()}
+        typer.echo(json.dumps(report.to_dict() | extra, indent=2))
+    else:
+        typer.echo(str(report) if other is None else side_by_side(report, other, str(against)))
+
+
+def _read_report(path: Path) -> DeviceReport:
+    from ckpt_callbacks._device import DeviceReport
+
+    try:
+        with path.expanduser().open("rb") as file:
+            content = file.read(_LARGEST_REPORT_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    try:
+        if not content.strip():
+            raise ValueError("it is empty")
+        if len(content) > _LARGEST_REPORT_BYTES:
+            raise ValueError("it is far too large")
+        # Given bytes, json finds the encoding itself: PowerShell's > writes UTF-16 or a BOM.
+        return DeviceReport.from_dict(json.loads(content))
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        cause = f"it is not JSON ({error})"
+    except ValueError as error:
+        cause = str(error)
+    raise ValueError(
+        f"{path} is not a device report: {cause}. "
+        "Write one with: ckpt-callbacks device --json > FILE"
+    )

@@ -1,0 +1,152 @@
+"""What a live run has shown so far, as plain data. Rules read it and never change it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum, auto
+from typing import Literal
+
+from ckpt_callbacks._diff.names import Patterns
+from ckpt_callbacks._rules.finding import Rule, Severity
+
+# The gap between 1.0 and the next value that each dtype can hold.
+EPSILON = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float64": 2.0**-52, "complex128": 2.0**-52}
+_FLOAT32_EPSILON = 2.0**-23
+
+# A (rule, severity, tensor name) that has been reported. The name is "" for the run as a whole.
+Said = tuple[str, str, str]
+
+
+class Gradient(Enum):
+    """What a tensor's optimizer finds when it steps."""
+
+    UNSURE = auto()  # nothing at the one step that was looked at; it is followed from now on
+    NOT_CHECKED = auto()  # an engine or the user's own update code keeps it out of sight
+    NONE = auto()
+    DISCARDED = auto()
+    ZERO = auto()
+    PRESENT = auto()
+
+
+class Forward(IntEnum):
+    """What a tensor's module does in the forward pass. Between ranks, the highest wins."""
+
+    UNKNOWN = 0
+    NEVER_RAN = 1
+    RAN_WITHOUT_GRADIENTS = 2
+    RAN = 3
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    """What the model's structure says of a tensor. It is the same on every rank that has it."""
+
+    name: str
+    shape: tuple[int, ...]
+    values: int
+    dtype: str
+    kind: str
+    is_buffer: bool = False
+    beside_statistics: bool = False  # its module keeps running statistics
+    unregistered: Literal["", "container", "cast"] = ""
+    bypassed: bool = False  # under a layer whose parent reads the weight and never calls it
+    misspelling: str = ""  # an assignment that was meant to freeze it
+
+
+@dataclass(slots=True)
+class TensorEvidence:
+    info: TensorInfo
+    trainable: bool = False
+    checked: bool = False  # its values can be read
+    expect_frozen: bool = False
+    in_eval: bool = False
+
+    held: bool = False  # an optimizer holds it, or its master copy
+    mastered: bool = False  # updates collect in a copy of higher precision
+    line_search: bool = False  # its optimizer stops moving once it has converged
+    scheduled: bool = False
+    rate: float = 0.0
+    highest_rate: float = 0.0
+    rate_rising: bool = False
+    warming_up: bool = False  # a schedule has not yet reached its declared peak
+
+    gradient: Gradient = Gradient.UNSURE
+    gradient_size: float = 0.0  # the largest magnitude
+    forward: Forward = Forward.UNKNOWN
+    update_per_rate: float = 0.0  # a typical value's step, divided by the rate
+
+    moved: bool = False  # since the previous check
+    moved_share: float = 0.0  # of its values, since the previous logged check
+    mean_abs: float = 0.0
+    nonfinite: int = 0  # values that became NaN or Inf during the run
+    learning: bool = False  # since the previous check
+    has_learned: bool = False
+    leftover_steps: int = 0  # steps that used an old gradient while it was frozen
+    diverged: bool = False
+
+    # "Own" steps are its optimizer's real steps at a positive rate.
+    own_steps: int = 0
+    idle_steps: int = 0  # own steps since it last learned
+    waited_steps: int = 0  # the run's real steps since it last learned or became trainable
+    unstepped_steps: int = 0  # the run's real steps since its optimizer last stepped
+
+    @property
+    def name(self) -> str:
+        return self.info.name
+
+    @property
+    def resolution(self) -> float:
+        """About the gap between a typical value of the tensor and the next one."""
+        return self.mean_abs * EPSILON.get(self.info.dtype, _FLOAT32_EPSILON)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunEvidence:
+    tensors: Mapping[str, TensorEvidence]
+    step: int = 0
+    age: int = 0  # real steps since this monitor started
+    patience: int = 20
+    every_n_steps: int = 50
+    final: bool = False
+    resumed: bool = False  # it continues a run that had already learned
+    has_learned: bool = False
+    opening: bool = False  # a zero gradient has just come alive, as behind a zero-initialised gate
+    progress: float | None = None  # the share of the planned run that is done
+
+    has_optimizer: bool = True
+    outsiders: int = 0  # trainable tensors that an optimizer holds and the model does not
+    stale_outsiders: int = 0  # those of them that get no gradient
+    managed: bool = False  # a fine-tuning callback decides what joins the optimizer
+    skipped_steps: int = 0  # in a row, up to now
+    zero_rate_steps: int = 0  # in a row, up to now
+    stalled_batches: int = 0  # since the last step
+    not_accumulating: bool = False  # accumulation cannot explain the stalled batches
+
+    expect_update: Patterns = field(default_factory=lambda: Patterns(None))
+    said: Set[Said] = frozenset()
+
+    @property
+    def trainable(self) -> list[TensorEvidence]:
+        return [tensor for tensor in self.tensors.values() if tensor.trainable]
+
+    @property
+    def long_patience(self) -> int:
+        return 5 * self.patience
+
+    def has_said(self, rule: Rule, severity: Severity, name: str = "") -> bool:
+        """A cause is reported again only when it has grown into an error."""
+        levels = ("error",) if severity == "error" else ("error", "warning", severity)
+        return any((rule.name, level, name) in self.said for level in levels)
+
+    def unsaid(
+        self, rule: Rule, severity: Severity, tensors: Iterable[TensorEvidence]
+    ) -> list[TensorEvidence]:
+        return [tensor for tensor in tensors if not self.has_said(rule, severity, tensor.name)]
+
+    def is_due(self, tensor: TensorEvidence) -> bool:
+        """Its patience is spent, or a short run is ending and it has never learned."""
+        if tensor.idle_steps >= self.patience:
+            return True
+        short_run = self.final and self.age < 2 * self.patience
+        return short_run and tensor.idle_steps > 0 and not tensor.has_learned

@@ -1,0 +1,79 @@
+"""Rules on whether a checkpoint just saved holds what the run has learned."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ckpt_callbacks._diff.text import counted, listed, printable
+from ckpt_callbacks._rules.finding import Finding, Rule
+
+CHECKPOINT_INCOMPLETE = Rule(
+    name="checkpoint-incomplete",
+    summary="A checkpoint just saved lacks tensors that have learned.",
+    level="error when it holds no values at all, else warning",
+    meaning=(
+        "What the run learned is not in the file. peft writes a valid 40-byte adapter when the "
+        "names it is given have a wrapper's prefix, and an ungathered ZeRO-3 model saves tensors "
+        "with no elements. Leaving out frozen tensors is fine, and so is renaming."
+    ),
+    example="peft_model.save_pretrained(path, state_dict=compiled_model.state_dict())",
+    fix="Save from the unwrapped model, with a gathered state dict under its own names.",
+    switch_off="When the missing tensors are saved somewhere else, or merged into the base.",
+)
+
+CHECKPOINT_STALE = Rule(
+    name="checkpoint-stale",
+    summary="A checkpoint just saved holds old values of tensors that have since learned.",
+    level="warning",
+    meaning=(
+        "The file holds the values from the start of the run, or from the previous save. Usually "
+        "a copy of the model is being saved instead of the one that trains."
+    ),
+    example="initial = copy.deepcopy(model)\n...\ntorch.save(initial.state_dict(), path)",
+    fix="Take the state dict from the model that trains, at the time of the save.",
+    switch_off="When you save a best-so-far copy, or an average that has not started yet.",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SaveEvidence:
+    path: str
+    step: int
+    learned: list[str]
+    missing: list[str]
+    stale: list[str]
+    empty: bool  # it holds no values at all
+    kept_elsewhere: bool  # an engine saves the weights in files of its own
+
+
+def judge_save(save: SaveEvidence) -> Iterator[Finding]:
+    path = printable(save.path)
+    if save.empty:
+        yield CHECKPOINT_INCOMPLETE.finding(
+            "warning" if save.kept_elsewhere else "error",
+            save.learned,
+            f"The checkpoint just saved holds no values at all:\n  {path}",
+            "save from the unwrapped model. peft drops names that carry a wrapper's prefix, and "
+            "a sharded model must be gathered first: accelerator.get_state_dict(model).",
+            save.step,
+        )
+    elif save.missing:
+        yield CHECKPOINT_INCOMPLETE.finding(
+            "warning",
+            save.missing,
+            f"The checkpoint just saved lacks {counted(len(save.missing), 'trained tensor')}:\n"
+            f"{listed(save.missing)}\nIt is at:\n  {path}",
+            "save everything that trains. With peft, name these modules in modules_to_save.",
+            save.step,
+        )
+    if save.stale:
+        yield CHECKPOINT_STALE.finding(
+            "warning",
+            save.stale,
+            "The checkpoint just saved holds old values of "
+            f"{counted(len(save.stale), 'trained tensor')}:\n"
+            f"{listed(save.stale)}\nIt is at:\n  {path}",
+            "take the state dict from the model that trains, not from an earlier copy of it.",
+            save.step,
+        )

@@ -1,0 +1,75 @@
+"""Rules on weights that have gone wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ckpt_callbacks._diff.text import counted
+from ckpt_callbacks._rules.causes import Idle
+from ckpt_callbacks._rules.evidence import RunEvidence
+from ckpt_callbacks._rules.finding import Finding, Rule
+from ckpt_callbacks._rules.phrases import about, switch_off
+
+NON_FINITE = Rule(
+    name="non-finite",
+    summary="NaN or Inf has appeared in the weights.",
+    level="error",
+    meaning=(
+        "A weight that is NaN stays NaN and spreads. Values that were Inf from the start, as in "
+        "masks and quantisation observers, do not count."
+    ),
+    example="optimizer = SGD(model.parameters(), lr=1e6)",
+    fix=(
+        "Go back to the last good checkpoint. Lower the rate, clip the gradients, and keep Adam "
+        "away from fp16 weights, where its eps rounds to 0."
+    ),
+    switch_off="When your own code writes Inf into a parameter: ignore that tensor.",
+)
+
+RANK_DIVERGENCE = Rule(
+    name="rank-divergence",
+    summary="Replicas that data parallelism should keep equal differ between ranks.",
+    level="error",
+    meaning=(
+        "Each rank trains a model of its own, and only rank 0's is saved. DDP averages gradients "
+        "only when the forward pass goes through the wrapper, and only for tensors that were "
+        "trainable when it was built. Local SGD and parameters that DDP ignores are left alone."
+    ),
+    example="loss = model.module(batch)  # goes around DistributedDataParallel",
+    fix="Call the wrapper, and keep whatever you will unfreeze trainable until it is built.",
+    switch_off="When ranks differ by design, as with an averaging scheme of your own.",
+)
+
+
+def non_finite(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
+    tensors = [tensor for tensor in run.trainable if tensor.nonfinite]
+    if not tensors or run.has_said(NON_FINITE, "error"):
+        return
+    fix = "lower the learning rate or clip the gradients, and check the inputs and the loss for NaN"
+    if any(tensor.info.dtype == "float16" for tensor in tensors):
+        fix = "keep the weights in float32 under autocast, since Adam's eps rounds to 0 in float16"
+    count = counted(sum(tensor.nonfinite for tensor in tensors), "new NaN or Inf value")
+    fix = f"{fix}. Resume from a checkpoint made before this step."
+    yield about(NON_FINITE, "error", tensors, run, f"[holds|hold] {count}", fix, noun="tensor")
+
+
+def rank_divergence(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
+    diverged = [tensor for tensor in run.trainable if tensor.diverged and not tensor.nonfinite]
+    if not diverged or run.has_said(RANK_DIVERGENCE, "error"):
+        return
+    if run.managed or any(tensor.learning and not tensor.diverged for tensor in run.trainable):
+        fix = (
+            "DDP averages only the tensors that were trainable when it was built. Keep these "
+            "trainable until then and freeze them afterwards, or hold them at a rate of 0; "
+            "Lightning's BackboneFinetuning freezes too early."
+        )
+    else:
+        fix = "call the DDP wrapper, model(...), and not model.module(...) or the unwrapped model."
+    yield about(
+        RANK_DIVERGENCE,
+        "error",
+        diverged,
+        run,
+        "[differs|differ] between ranks, so each rank is training its own copy",
+        f"{fix} If ranks should differ, pass {switch_off(RANK_DIVERGENCE)}.",
+    )

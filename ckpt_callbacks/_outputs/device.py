@@ -8,7 +8,7 @@ from statistics import median_high
 
 from ckpt_callbacks._device.report import DeviceReport, aligned
 from ckpt_callbacks._diff.text import collapse, printable
-from ckpt_callbacks._outputs.markdown import code, code_block, table
+from ckpt_callbacks._outputs.markdown import code, code_block
 
 _SCALARS = ("bf16_speedup", "fp32_ms", "bf16_ms", "fp32_tflops", "bf16_tflops", "matrix_size")
 _SAME_ON_ALL_RANKS = ("PyTorch", "CUDA", "ROCm", "cuDNN", "TF32 matmul", "TF32 cuDNN", "BF16")
@@ -27,8 +27,9 @@ def device_line(report: DeviceReport) -> str:
 
 
 def device_markdown(report: DeviceReport) -> str:
-    rows = [(label, code(text)) for label, text in report.rows().items() if text]
-    return "\n\n".join([table(("Check", "Result"), rows), *map(code_block, report.remarks())])
+    # A paragraph, since a table would push the findings below it off the screen.
+    facts = "; ".join(f"{label} {code(text)}" for label, text in report.rows().items() if text)
+    return "\n\n".join([facts, *map(code_block, report.remarks())])
 
 
 def device_scalars(report: DeviceReport) -> dict[str, float]:

@@ -1,0 +1,167 @@
+"""Reports and findings in TensorBoard: scalars, texts, and a Custom Scalars dashboard."""
+
+from __future__ import annotations
+
+import heapq
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from torch.utils.tensorboard import SummaryWriter
+
+from ckpt_callbacks._diff.text import counted, listed
+from ckpt_callbacks._outputs.device import device_markdown
+from ckpt_callbacks._outputs.markdown import code, code_block, table
+from ckpt_callbacks._rules.finding import apply_severity
+
+if TYPE_CHECKING:
+    from ckpt_callbacks._device import DeviceReport
+    from ckpt_callbacks._diff.figures import TensorFigures
+    from ckpt_callbacks._outputs.report import Report
+    from ckpt_callbacks._rules.finding import Finding
+
+_CHART_TITLES = {
+    "learning_fraction": "Share of tensors learning",
+    "update_rate": "Share of tensors changed",
+    "value_update_rate": "Share of values changed",
+    "relative_update": "Change relative to the weights",
+    "max_delta": "Largest change",
+    "mean_delta": "Mean change",
+    "trainable_fraction": "Share that is trainable",
+}
+_SECTION_TITLES = {
+    "learning_fraction": "Share of tensors learning. Shaded: trainable, but not learning",
+    "update_rate": "Share of tensors changed. Shaded: did not change",
+}
+_LIVE_FIGURES = ("learning_fraction", "trainable_fraction")
+# TensorBoard keeps one layout per run but merges those of different runs. In a run of its own,
+# ours neither replaces the user's layout nor is replaced by it.
+_LAYOUT_RUN = "dashboard"
+_TENSORS_SHOWN = 10
+
+
+def report_scalars(report: Report) -> dict[str, float]:
+    """``<figure>/<category>`` and ``<figure>/all``, without the figures that are undefined."""
+    scalars = {}
+    for category, group in {**report.categories, "all": report.summary}.items():
+        for figure in _CHART_TITLES:
+            value = group[figure]
+            # A frozen category draws a line at 0: a missing line would be easy to overlook.
+            applies = figure not in _LIVE_FIGURES or group.trainable_fraction is not None
+            if value is None and not group.tensors and applies:
+                value = 0.0
+            if value is not None and math.isfinite(value):
+                scalars[f"{figure}/{category}"] = float(value)
+    # The upper edge of the dashboard's shading. It needs the very steps of the curve below it.
+    for category, group in report.categories.items():
+        if f"{_headline(report)}/{category}" in scalars:
+            scalars[f"target_rate/{category}"] = float(group.tensors > 0)
+    return scalars
+
+
+class Dashboard:
+    """Writes the texts and the layout. The caller writes the scalars, to any logger."""
+
+    def __init__(self, writer: SummaryWriter) -> None:
+        self._writer = writer
+        self._always_frozen: dict[str, bool] = {}  # by category
+        self._findings_text = ""
+
+    def show_report(self, report: Report, step: int) -> None:
+        self._writer.add_text("tensors", _tensors_markdown(report), step)
+        self._lay_out(report)
+
+    def show_findings(self, findings_so_far: Sequence[Finding], step: int) -> None:
+        # TensorBoard shows a sample of a tag's texts that includes the last, so each holds all.
+        text = _findings_markdown(findings_so_far)
+        if text != self._findings_text:
+            self._findings_text = text
+            self._writer.add_text("findings", text, step)
+        self._writer.flush()
+
+    def show_device(self, report: DeviceReport, step: int, note: str | None = None) -> None:
+        parts = [*([code_block(note)] if note else []), device_markdown(report)]
+        self._writer.add_text("device", "\n\n".join(parts), step)
+
+    def _lay_out(self, report: Report) -> None:
+        known = self._always_frozen
+        self._always_frozen = known | {
+            name: known.get(name, True) and not group.tensors
+            for name, group in report.categories.items()
+        }
+        if self._always_frozen != known:
+            with SummaryWriter(f"{self._writer.get_logdir()}/{_LAYOUT_RUN}") as writer:
+                writer.add_custom_scalars(_layout(_headline(report), self._always_frozen))
+
+
+def _headline(report: Report) -> str:
+    """Files show only what changed, and weight decay changes everything; a live run knows more."""
+    return "update_rate" if report.summary.learning_fraction is None else "learning_fraction"
+
+
+def _layout(headline: str, frozen: Mapping[str, bool]) -> dict[str, dict[str, list[object]]]:
+    # A chart depends only on its title, so that TensorBoard folds the copies from many runs.
+    shaded: dict[str, list[object]] = {}
+    for name in sorted(frozen, key=frozen.__getitem__):
+        # TensorBoard colours by run and scales each chart to its data, so a flat 0 looks like a
+        # flat 1. Shading the gap up to the target is what makes a fault stand out.
+        line, target = f"{headline}/{name}", f"target_rate/{name}"
+        shaded[f"{name} (frozen)" if frozen[name] else name] = ["Margin", [line, line, target]]
+    return {
+        _SECTION_TITLES[headline]: shaded,
+        "Parameter updates, with the categories overlaid": {
+            f"{title} ({figure})": ["Multiline", [f"^{re.escape(figure)}/.+$"]]
+            for figure, title in _CHART_TITLES.items()
+            if headline in _LIVE_FIGURES or figure not in _LIVE_FIGURES
+        },
+    }
+
+
+def _findings_markdown(findings: Sequence[Finding]) -> str:
+    if not findings:
+        return "No findings so far."
+    parts = []
+    for finding in apply_severity(findings, {}):
+        title, _, body = str(finding).partition("\n")
+        parts += [f"### {finding.severity.capitalize()}: {title}", code_block(body)]
+    return "\n\n".join(parts)
+
+
+def _tensors_markdown(report: Report) -> str:
+    moved = {name: tensor for name, tensor in report.tensors.items() if tensor.changed}
+    still = [name for name, tensor in report.tensors.items() if not tensor.changed]
+    broken = [n for n, tensor in moved.items() if tensor.nonfinite_after > tensor.nonfinite_before]
+    most = heapq.nlargest(_TENSORS_SHOWN, moved, key=lambda name: _movement(moved[name]))
+    rest = (name for name in moved if name not in most)
+    least = heapq.nsmallest(_TENSORS_SHOWN, rest, key=lambda name: _movement(moved[name]))
+
+    parts = [f"### {len(moved):,} of {counted(len(report.tensors), 'tensor')} changed"]
+    for title, names in (("New NaN or Inf", broken), ("Did not move", still)):
+        if names:
+            parts += [f"#### {title}: {len(names):,}", code_block(listed(names))]
+    for title, names in (("Moved most", most), ("Moved least", least)):
+        if names:
+            header = ("Tensor", "Category", "Relative", "Largest", "Mean", "Values changed")
+            parts += [f"#### {title}", table(header, (_row(n, moved[n]) for n in names))]
+    if not all(moved[name].exact for name in (*most, *least)):
+        parts.append("~ marks an estimate from a sample of the tensor's values.")
+    return "\n\n".join(parts)
+
+
+def _movement(tensor: TensorFigures) -> tuple[float, float]:
+    # No relative figure means that it left zero, or changed beyond measure: both are news.
+    relative = math.inf if tensor.relative_update is None else tensor.relative_update
+    return relative, tensor.max_delta or 0.0
+
+
+def _row(name: str, tensor: TensorFigures) -> list[str]:
+    mark = "" if tensor.exact else "~"
+    sizes = (tensor.relative_update, tensor.max_delta, tensor.mean_delta)
+    share = tensor.value_update_rate
+    return [
+        code(name),
+        code(tensor.category),
+        *("-" if size is None else f"{mark}{size:.2e}" for size in sizes),
+        "-" if share is None else f"{mark}{100 * share:.3g}%",
+    ]

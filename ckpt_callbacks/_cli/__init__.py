@@ -1,9 +1,55 @@
 """The ``ckpt-callbacks`` command. Commands import torch only when they run."""
 
+from __future__ import annotations
+
+import io
+import sys
+from typing import Annotated
+
 import typer
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+from ckpt_callbacks import __version__
+from ckpt_callbacks._cli import compare, history, inspect, watch
+from ckpt_callbacks._cli.device import device
+from ckpt_callbacks._cli.rules import rules
+
+_PATTERNS = (
+    "A PATTERN matches whole dotted segments of a name, with * as a wildcard; "
+    "re:REGEX is a regular expression."
+)
+_STATUSES = "Exit status: 0 fine, 1 a finding at or above --fail-on, 2 bad input or usage."
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (compare.compare, history.history, watch.watch, inspect.inspect):
+    app.command(epilog=f"{_PATTERNS}\n\n{_STATUSES}")(command)
+app.command()(device)
+app.command()(rules)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"ckpt-callbacks {__version__}")
+        raise typer.Exit
+
+
+@app.callback(epilog=_STATUSES)
+def _overview(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Find out which parameters of a PyTorch model are learning, which are not, and why."""
 
 
 def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        # A name or a path may hold characters that the terminal's encoding lacks.
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     app(prog_name="ckpt-callbacks")

@@ -1,0 +1,51 @@
+"""``ckpt-callbacks compare``."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from ckpt_callbacks._cli import console
+from ckpt_callbacks._cli import options as flags
+from ckpt_callbacks._diff.names import Patterns
+
+
+def compare(
+    context: typer.Context,
+    before: Annotated[str, typer.Argument(help="The earlier checkpoint: a file, folder or URL.")],
+    after: Annotated[str, typer.Argument(help="The later one.")],
+    key: flags.Key = None,
+    ignore: flags.Ignore = None,
+    categories: flags.CategorySpec = None,
+    threshold: flags.Threshold = 0.0,
+    expect_update: flags.ExpectUpdate = None,
+    expect_frozen: flags.ExpectFrozen = None,
+    severity: flags.Severities = None,
+    fail_on: flags.FailLevel = flags.Level.error,
+    top: Annotated[
+        int, flags.output_flag(min=0, metavar="N", help="List the N tensors that moved most.")
+    ] = 5,
+    show: flags.Show = None,
+    everything: flags.Everything = False,
+    as_json: flags.AsJson = False,
+    html: flags.Html = None,
+) -> None:
+    """Show which weights changed between two checkpoints."""
+    with console.refusing_bad_input():
+        options = flags.compare_options(context)
+        chosen = Patterns(flags.patterns(show), "--show")
+
+        from ckpt_callbacks._compare import Options, compare_sources
+        from ckpt_callbacks._outputs.terminal import report_lines
+
+        with console.ProgressBar("Comparing") as progress:
+            report = compare_sources(before, after, Options(**options), progress)
+        chosen.require_matches([*report.tensors, *report.only_before, *report.only_after])
+        if as_json:
+            console.show_json(report.to_dict())
+        else:
+            console.show(report_lines(report, top=top, show=chosen, full=everything))
+        if html is not None:
+            console.save_page(html, report.to_html())
+    raise typer.Exit(console.exit_status(report.findings, fail_on.value))

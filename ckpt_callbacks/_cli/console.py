@@ -1,0 +1,127 @@
+"""Results go to standard output; progress and errors go to standard error."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from ckpt_callbacks._diff.text import printable
+from ckpt_callbacks._errors import CheckpointError
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+    from rich.text import Text
+
+    from ckpt_callbacks._rules.finding import FailOn, Finding
+
+FOUND, BAD_INPUT = 1, 2
+_QUIET_SECONDS = 0.5
+
+
+def show(lines: Sequence[Text]) -> bool:
+    """Print lines, in colour on a terminal. Returns whether anybody is still reading."""
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(soft_wrap=True, highlight=False)
+    if not console.is_terminal:
+        return _write("".join(f"{line.plain}\n" for line in lines))
+    with console.capture() as capture:
+        console.print(Text("\n").join(lines))
+    return _write(capture.get())
+
+
+def show_json(content: Mapping[str, Any], *, one_line: bool = False) -> bool:
+    return _write(json.dumps(content, indent=None if one_line else 2, allow_nan=False) + "\n")
+
+
+def _write(text: str) -> bool:
+    try:
+        sys.stdout.write(text)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would complain again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return False
+    return True
+
+
+def tell(message: str) -> None:
+    typer.echo("\n".join(map(printable, message.split("\n"))), err=True)
+
+
+@contextmanager
+def refusing_bad_input() -> Iterator[None]:
+    try:
+        yield
+    except (CheckpointError, ValueError, OSError) as error:
+        tell(f"Error: {error}")
+        raise typer.Exit(BAD_INPUT) from None
+
+
+def save_page(path: Path, page: str) -> None:
+    from ckpt_callbacks._outputs.report import write_page
+
+    try:
+        write_page(path, page)
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror}") from None
+    tell(f"Wrote {path}")
+
+
+def exit_status(findings: Iterable[Finding], fail_on: FailOn) -> int:
+    return FOUND if any(finding.reaches(fail_on) for finding in findings) else 0
+
+
+class ProgressBar:
+    """A bar that appears only on a terminal, and only once the work has proved to be long."""
+
+    def __init__(self, label: str) -> None:
+        self._label = printable(label)
+        self._started = time.monotonic()
+        self._bar: Progress | None = None
+
+    def __call__(self, share: float) -> None:
+        if self._bar is None:
+            if time.monotonic() - self._started < _QUIET_SECONDS or not sys.stderr.isatty():
+                return
+            self._bar = self._start(share)
+        self._bar.update(self._bar.task_ids[0], completed=share)
+
+    def __enter__(self) -> ProgressBar:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        """Take the bar off the screen. It comes back with the next update."""
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None
+
+    def _start(self, share: float) -> Progress:
+        from rich import progress
+        from rich.console import Console
+
+        bar = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.TimeRemainingColumn(),
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        bar.update(bar.add_task(self._label, total=1), completed=share)
+        bar.start()
+        return bar

@@ -1,0 +1,84 @@
+"""``ckpt-callbacks history``."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from ckpt_callbacks._cli import console
+from ckpt_callbacks._cli import options as flags
+from ckpt_callbacks._errors import CheckpointError
+
+if TYPE_CHECKING:
+    from ckpt_callbacks._outputs.report import Report
+
+
+def history(
+    context: typer.Context,
+    folder: flags.RunFolder,
+    key: flags.Key = None,
+    ignore: flags.Ignore = None,
+    categories: flags.CategorySpec = None,
+    threshold: flags.Threshold = 0.0,
+    expect_update: flags.ExpectUpdate = None,
+    expect_frozen: flags.ExpectFrozen = None,
+    severity: flags.Severities = None,
+    fail_on: flags.FailLevel = flags.Level.error,
+    as_json: flags.AsJson = False,
+    html: flags.Html = None,
+    log_dir: flags.LogDir = None,
+) -> None:
+    """Compare every checkpoint of a run with the one before, in step order."""
+    with console.refusing_bad_input():
+        reports, errors = _compare_all(folder, flags.compare_options(context))
+        if as_json:
+            content = {"reports": [report.to_dict() for report in reports], "errors": errors}
+            console.show_json({"schema": 1, "folder": folder, **content})
+        else:
+            from ckpt_callbacks._outputs.terminal_history import history_lines
+
+            console.show(history_lines(folder, reports, skipped=len(errors)))
+        if html is not None:
+            from ckpt_callbacks._outputs.html import history_html
+
+            console.save_page(html, history_html(reports))
+        if log_dir is not None:
+            from ckpt_callbacks._cli.curves import Curves
+
+            with closing(Curves(log_dir)) as curves:
+                for report in reports:
+                    curves.add(report)
+    findings = (finding for report in reports for finding in report.findings)
+    raise typer.Exit(console.BAD_INPUT if errors else console.exit_status(findings, fail_on.value))
+
+
+def _compare_all(folder: str, options: dict[str, Any]) -> tuple[list[Report], list[str]]:
+    """The reports, and the errors of the checkpoints that had to be skipped."""
+    from ckpt_callbacks._checkpoints import open_checkpoint
+    from ckpt_callbacks._checkpoints.folder import list_checkpoints
+    from ckpt_callbacks._compare import Series
+
+    reports, errors = [], []
+    with closing(Series(**options)) as series, console.ProgressBar("Comparing") as bar:
+        saves = list_checkpoints(folder)
+        if len(saves) < 2:
+            found = f"only one checkpoint, {saves[0].path}" if saves else "no checkpoint"
+            raise CheckpointError(f"{folder} holds {found}. A history needs at least two.")
+        for pairs_done, saved in enumerate(saves, -1):
+
+            def progress(share: float, done: int = pairs_done) -> None:
+                bar((done + share) / (len(saves) - 1))
+
+            try:
+                report = series.add(open_checkpoint(saved.path, key=options["key"]), progress)
+            except CheckpointError as error:
+                bar.clear()
+                console.tell(f"Skipped: {error}")
+                errors.append(str(error))
+            else:
+                reports += [] if report is None else [report]
+    if not reports:
+        raise CheckpointError(f"no two checkpoints in {folder} could be compared")
+    return reports, errors

@@ -1,0 +1,41 @@
+"""``ckpt-callbacks inspect``."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from ckpt_callbacks._cli import console
+from ckpt_callbacks._cli import options as flags
+from ckpt_callbacks._diff.names import Patterns
+
+
+def inspect(
+    context: typer.Context,
+    path: Annotated[str, typer.Argument(metavar="FILE", help="A checkpoint: file, folder or URL.")],
+    key: flags.Key = None,
+    ignore: flags.Ignore = None,
+    categories: flags.CategorySpec = None,
+    severity: flags.Severities = None,
+    fail_on: flags.FailLevel = flags.Level.error,
+    show: flags.Show = None,
+    everything: flags.Everything = False,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Show what one checkpoint holds: dtypes, categories, NaN and untrained adapters."""
+    with console.refusing_bad_input():
+        options = flags.compare_options(context)
+        chosen = Patterns(flags.patterns(show), "--show")
+
+        from ckpt_callbacks._compare import Options, take_inventory
+        from ckpt_callbacks._outputs.terminal_inventory import inventory_lines
+
+        with console.ProgressBar("Reading") as progress:
+            inventory = take_inventory(path, Options(**options), progress)
+        chosen.require_matches(inventory.tensors)
+        if as_json:
+            console.show_json(inventory.to_dict())
+        else:
+            console.show(inventory_lines(inventory, show=chosen, full=everything))
+    raise typer.Exit(console.exit_status(inventory.findings, fail_on.value))

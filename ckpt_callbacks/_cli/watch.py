@@ -1,0 +1,168 @@
+"""``ckpt-callbacks watch``."""
+
+from __future__ import annotations
+
+import math
+import signal
+import time
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ckpt_callbacks._cli import console
+from ckpt_callbacks._cli import options as flags
+from ckpt_callbacks._diff.text import counted
+from ckpt_callbacks._errors import CheckpointError
+
+if TYPE_CHECKING:
+    from ckpt_callbacks._checkpoints import Checkpoint
+    from ckpt_callbacks._outputs.report import Report
+
+_TIMING = "Timing"
+
+
+def _seconds(value: float | None) -> float | None:
+    if value is not None and not 0 < value < math.inf:
+        raise typer.BadParameter("must be a number of seconds above 0")
+    return value
+
+
+def _duration(text: str) -> Any:
+    return typer.Option(metavar="S", callback=_seconds, rich_help_panel=_TIMING, help=text)
+
+
+def watch(
+    context: typer.Context,
+    folder: flags.RunFolder,
+    interval: Annotated[float, _duration("Seconds between looks at the folder.")] = 2.0,
+    stop_after_idle: Annotated[
+        float | None, _duration("End when no checkpoint has arrived for this many seconds.")
+    ] = None,
+    stop_on_finding: Annotated[
+        bool,
+        typer.Option(
+            "--stop-on-finding",
+            rich_help_panel=_TIMING,
+            help="End at the first finding that reaches --fail-on.",
+        ),
+    ] = False,
+    key: flags.Key = None,
+    ignore: flags.Ignore = None,
+    categories: flags.CategorySpec = None,
+    threshold: flags.Threshold = 0.0,
+    expect_update: flags.ExpectUpdate = None,
+    expect_frozen: flags.ExpectFrozen = None,
+    severity: flags.Severities = None,
+    fail_on: flags.FailLevel = flags.Level.error,
+    as_json: flags.AsJson = False,
+    log_dir: flags.LogDir = None,
+) -> None:
+    """Compare each checkpoint with the one before as it arrives, until Ctrl-C."""
+    status = compared = 0
+    with console.refusing_bad_input(), _until_interrupted(), ExitStack() as stack:
+        options = flags.compare_options(context)
+
+        from ckpt_callbacks._outputs.terminal_history import Log
+
+        inbox = stack.enter_context(closing(_Inbox(folder, options["key"], interval)))
+        reports = stack.enter_context(closing(inbox.reports(options, stop_after_idle)))
+        curves, log = None, Log(folder)
+        if log_dir is not None:
+            from ckpt_callbacks._cli.curves import Curves
+
+            curves = stack.enter_context(closing(Curves(log_dir)))
+        for report in reports:
+            compared += 1
+            status |= console.exit_status(report.findings, fail_on.value)
+            if curves is not None:
+                curves.add(report)
+            if as_json:
+                is_read = console.show_json(report.to_dict(), one_line=True)
+            else:
+                is_read = console.show(log.lines(report))
+            if not is_read or (status and stop_on_finding):
+                break
+    console.tell(f"Stopped after {counted(compared, 'comparison')}.")
+    raise typer.Exit(status)
+
+
+@contextmanager
+def _until_interrupted() -> Iterator[None]:
+    """Ctrl-C and a scheduler's SIGTERM are how a watch normally ends."""
+    # A shell starts background jobs with SIGINT ignored, so that handler is set here as well.
+    handlers = {
+        number: signal.signal(number, signal.default_int_handler)
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        with suppress(KeyboardInterrupt):
+            yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+class _Inbox:
+    """Checkpoints that have arrived, held open until their turn so that deletion loses none."""
+
+    def __init__(self, folder: str, key: str | None, interval: float) -> None:
+        from ckpt_callbacks._checkpoints.folder import Arrivals
+
+        self._folder = folder
+        self._arrivals = Arrivals(folder, key=key)
+        self._interval = interval
+        self._waiting: deque[Checkpoint] = deque()
+        self._last_look = -math.inf
+
+    def reports(
+        self, options: dict[str, Any], idle_seconds: float | None
+    ) -> Generator[Report, None, None]:
+        from ckpt_callbacks._compare import Series
+
+        with closing(Series(**options)) as series:
+            console.tell(f"Watching {self._folder} for checkpoints. Ctrl-C stops.")
+            for count, checkpoint in enumerate(self._checkpoints(idle_seconds or math.inf)):
+                if not count:
+                    console.tell(f"Starting from {checkpoint.path}")
+                try:
+                    with console.ProgressBar("Comparing") as bar:
+                        report = series.add(checkpoint, partial(self._meanwhile, bar))
+                except CheckpointError as error:
+                    console.tell(f"Skipped: {error}")
+                    continue
+                if report is not None:
+                    yield report
+
+    def close(self) -> None:
+        while self._waiting:
+            self._waiting.pop().close()
+
+    def _checkpoints(self, idle_seconds: float) -> Iterator[Checkpoint]:
+        deadline = time.monotonic() + idle_seconds
+        while True:
+            is_last = time.monotonic() >= deadline
+            self._look(final=is_last)
+            if is_last and not self._waiting:
+                return
+            while self._waiting:
+                yield self._waiting.popleft()
+                deadline = time.monotonic() + idle_seconds
+            time.sleep(max(0.0, min(self._last_look + self._interval, deadline) - time.monotonic()))
+
+    def _meanwhile(self, bar: console.ProgressBar, share: float) -> None:
+        """A long comparison must not miss a checkpoint that is deleted before it ends."""
+        bar(share)
+        if time.monotonic() >= self._last_look + self._interval:
+            self._look()
+
+    def _look(self, final: bool = False) -> None:
+        for arrival in self._arrivals.poll(final=final):
+            if isinstance(arrival, CheckpointError):
+                console.tell(f"Skipped: {arrival}")
+            else:
+                self._waiting.append(arrival)
+        self._last_look = time.monotonic()

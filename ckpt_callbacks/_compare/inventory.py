@@ -1,0 +1,65 @@
+"""Read one checkpoint through, and judge what it shows by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from ckpt_callbacks._checkpoints import open_checkpoint
+from ckpt_callbacks._compare.options import Options
+from ckpt_callbacks._compare.pair import describe
+from ckpt_callbacks._compare.sides import stored_side
+from ckpt_callbacks._compare.streaming import Progress, count_nans, measure_pairs
+from ckpt_callbacks._outputs.inventory import GroupContents, Inventory, TensorContents
+from ckpt_callbacks._rules.checkpoints import judge_single
+from ckpt_callbacks._rules.finding import apply_severity
+
+
+def take_inventory(path: str, options: Options, progress: Progress | None = None) -> Inventory:
+    with open_checkpoint(path, key=options.key) as checkpoint:
+        side = stored_side(checkpoint)
+        stored = side.tensors
+        pairs = {name: (stored[name], stored[name]) for name in options.kept(stored)}
+        if not pairs:
+            raise ValueError(f"ignore={str(options.ignore)!r} leaves no tensors to inspect")
+        rows = measure_pairs(list(pairs.values()), progress=progress)
+        figures = describe(pairs, dict(zip(pairs, rows, strict=True)), {}, options.categories)
+        nans = {name: count_nans(stored[name]) for name, t in figures.items() if t.nonfinite_after}
+        checkpoint.verify_unchanged()
+
+    tensors = {
+        name: TensorContents(
+            shape=tensor.shape,
+            dtype=tensor.dtype,
+            category=tensor.category,
+            kind=tensor.kind,
+            values=tensor.values,
+            bytes=tensor.values * stored[name].dtype.itemsize,
+            nonfinite=tensor.nonfinite_after,
+            nans=nans.get(name, 0),
+            mean_abs=tensor.mean_abs_after,
+            max_abs=tensor.max_abs_after,
+        )
+        for name, tensor in figures.items()
+    }
+    categories = _grouped(tensors.values(), lambda tensor: tensor.category)
+    return Inventory(
+        path=checkpoint.path,
+        step=checkpoint.step,
+        key=checkpoint.key,
+        other_keys=list(checkpoint.other_keys),
+        summary=GroupContents.of(list(tensors.values())),
+        dtypes=_grouped(tensors.values(), lambda tensor: tensor.dtype),
+        categories={name: categories[name] for name in options.categories.order(categories)},
+        tensors=tensors,
+        findings=apply_severity(judge_single(figures, nans, checkpoint.step), options.severity),
+        notes=side.notes,
+    )
+
+
+def _grouped(
+    tensors: Iterable[TensorContents], label: Callable[[TensorContents], str]
+) -> dict[str, GroupContents]:
+    members: dict[str, list[TensorContents]] = {}
+    for tensor in tensors:
+        members.setdefault(label(tensor), []).append(tensor)
+    return {name: GroupContents.of(group) for name, group in members.items()}

@@ -1,0 +1,132 @@
+"""Pair up the tensors of two sides whose names were written by different savers."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from ckpt_callbacks._compare.sides import Side
+from ckpt_callbacks._compare.streaming import AnyTensor, count, measure_pairs, read
+from ckpt_callbacks._diff.figures import Total
+from ckpt_callbacks._diff.names import match_names
+from ckpt_callbacks._diff.text import printable
+from ckpt_callbacks._errors import CheckpointError
+
+# What peft adds around a base model's names, and the adapter's name, which its saves leave out.
+_PEFT_PARTS = re.compile(
+    r"(?<![^.])(base_model\.model|base_layer|modules_to_save)\.|\.default(?![^.])"
+)
+_DEEPEST_PREFIX = 4
+_GLIMPSE = 64
+
+
+@dataclass
+class Matching:
+    common: dict[str, tuple[str, str]]  # name as reported -> its name on each side
+    only_before: list[str]
+    only_after: list[str]
+    notes: list[str] = field(default_factory=list)
+
+    def pair_up(self, old_name: Callable[[str], str], new_name: Callable[[str], str]) -> None:
+        """Match the spare names that become equal, and unique, under these two functions."""
+        old, new = _unique(self.only_before, old_name), _unique(self.only_after, new_name)
+        pairs = [(old[key], new[key]) for key in new if key in old]
+        self.common |= {min(pair, key=len): pair for pair in pairs}
+        paired_old, paired_new = {pair[0] for pair in pairs}, {pair[1] for pair in pairs}
+        self.only_before = [name for name in self.only_before if name not in paired_old]
+        self.only_after = [name for name in self.only_after if name not in paired_new]
+
+
+def match(old: Side, new: Side) -> Matching:
+    first = match_names({n: n for n in old.tensors}, {n: n for n in new.tensors})
+    matching = Matching(first.common, list(first.only_before), list(first.only_after))
+    matching.pair_up(_without_peft, _without_peft)
+    # A head may keep its name while the body gains a prefix, as with `transformer.` in GPT-2.
+    if len(matching.common) < min(len(matching.only_before), len(matching.only_after)):
+        _match_prefix(matching, old, new)
+    if not matching.common:
+        raise CheckpointError(
+            f"{old.label} and {new.label} have no tensor names in common.\n"
+            + "".join(f"  {side.label}: {_a_few(side.tensors)}\n" for side in (old, new))
+            + "Check that both hold the same model. If a file holds several, choose one with "
+            "key (--key)."
+        )
+    return matching
+
+
+def _without_peft(name: str) -> str:
+    return _PEFT_PARTS.sub("", name)
+
+
+def _unique(names: Iterable[str], key_of: Callable[[str], str]) -> dict[str, str]:
+    keys = {name: key_of(name) for name in names}
+    uses = Counter(keys.values())
+    return {key: name for name, key in keys.items() if uses[key] == 1}
+
+
+def _match_prefix(matching: Matching, old: Side, new: Side) -> None:
+    """One side may hold the other as a submodule, as a LightningModule holds its ``model``."""
+    spare = {old: matching.only_before, new: matching.only_after}
+    votes: Counter[tuple[Side, str]] = Counter()
+    for outer, inner in ((old, new), (new, old)):
+        shapes = {_without_peft(name): inner.tensors[name].shape for name in spare[inner]}
+        for name in spare[outer]:
+            shape = outer.tensors[name].shape
+            votes.update((outer, head) for head, rest in _splits(name) if shapes.get(rest) == shape)
+    if not votes:
+        return
+    ((side, prefix), best), *others = votes.most_common(2)
+    # A tie is a student beside its teacher: either could be meant.
+    if (others and others[0][1] == best) or 2 * best <= min(map(len, spare.values())):
+        return
+
+    def inside(name: str) -> str:
+        return _without_peft(name).removeprefix(prefix)
+
+    matching.pair_up(*((inside, _without_peft) if side is old else (_without_peft, inside)))
+    which = "earlier" if side is old else "later"
+    matching.notes.append(f"Names were matched without the {which} side's prefix '{prefix}'.")
+
+
+def _splits(name: str) -> Iterator[tuple[str, str]]:
+    segments = _without_peft(name).split(".")
+    for depth in range(1, min(len(segments), _DEEPEST_PREFIX + 1)):
+        if segments[depth - 1].isdigit():  # A layer's number is no wrapper.
+            return
+        yield ".".join(segments[:depth]) + ".", ".".join(segments[depth:])
+
+
+def _a_few(names: Iterable[str], most: int = 3) -> str:
+    names = list(names)
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(printable, names[:most])) + more or "no tensors"
+
+
+def find_ties(spare: Mapping[str, AnyTensor], shared: Mapping[str, AnyTensor]) -> dict[str, str]:
+    """The spare tensors that only repeat a shared one. Savers differ in writing both names."""
+    matrices = {name: t for name, t in spare.items() if len(t.shape) > 1 and count(t)}
+    shapes = {tuple(tensor.shape) for tensor in matrices.values()}
+    lookalikes: dict[object, list[str]] = defaultdict(list)
+    for name, tensor in shared.items():
+        if tuple(tensor.shape) in shapes and (glimpse := _glimpse(tensor)):
+            lookalikes[glimpse].append(name)
+    ties = {}
+    for name, tensor in matrices.items() if lookalikes else ():
+        for twin in lookalikes.get(_glimpse(tensor), [])[:1]:
+            if not measure_pairs([(shared[twin], tensor)])[0, Total.DIFFERENT]:
+                ties[name] = twin
+    return ties
+
+
+def _glimpse(tensor: AnyTensor) -> object:
+    """A few values from the middle, past any padding row; ``None`` where they are all alike."""
+    start = max(0, count(tensor) - _GLIMPSE) // 2
+    values = read(tensor, start, min(count(tensor), start + _GLIMPSE)).resolve_conj().contiguous()
+    raw = values.cpu().view(torch.uint8).view(len(values), -1)
+    if bool((raw == raw[0]).all()):
+        return None
+    return tuple(tensor.shape), tensor.dtype, raw.numpy().tobytes()

@@ -1,0 +1,190 @@
+"""``compare()``: match two sides, measure them and judge the figures."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from torch import nn
+
+from ckpt_callbacks._compare.options import CategoriesLike, Options, PatternsLike
+from ckpt_callbacks._compare.plan import Plan, inline
+from ckpt_callbacks._compare.sides import Side, Source, both_sides
+from ckpt_callbacks._compare.streaming import Pair, Progress, count_nans, measure_pairs
+from ckpt_callbacks._diff.categories import Categories, kinds_of
+from ckpt_callbacks._diff.figures import (
+    GroupFigures,
+    TensorFigures,
+    Total,
+    Totals,
+    group_figures,
+    reshaped,
+    tensor_figures,
+)
+from ckpt_callbacks._outputs.report import Report
+from ckpt_callbacks._rules.checkpoint_evidence import PairEvidence
+from ckpt_callbacks._rules.checkpoints import components, judge_pair
+from ckpt_callbacks._rules.finding import apply_severity
+
+
+def compare(
+    before: Source,
+    after: Source,
+    *,
+    threshold: float = 0.0,
+    categories: CategoriesLike = None,
+    ignore: PatternsLike = None,
+    expect_update: PatternsLike = None,
+    expect_frozen: PatternsLike = None,
+    severity: Mapping[str, str] | None = None,
+    key: str | None = None,
+) -> Report:
+    """Report which tensors changed between two sets of weights, and by how much.
+
+    Findings are listed in the report, never raised. No code from a file is run.
+
+    Args:
+        before: The earlier weights: a path or URL of a checkpoint, a state dict or a module.
+        after: The later weights, in any of those forms.
+        threshold: A value has changed when it moved by more than this.
+        categories: ``"modules"``, ``"framepack"`` or a mapping of category to patterns.
+            By default tensors are grouped by the kind of their layer.
+        ignore: Patterns of tensors to leave out.
+        expect_update: Patterns under each of which something must have learned.
+        expect_frozen: Patterns of tensors that must not have changed.
+        severity: A level for each rule to override, as in ``{"few-updated": "off"}``.
+        key: Which model to read from a checkpoint that holds several.
+
+    Raises:
+        CheckpointError: A side cannot be read, or the two have no names in common.
+        ValueError: An option is invalid, or an ``expect_*`` pattern matches no tensor.
+
+    Example:
+        >>> report = compare("checkpoint-100", "checkpoint-200", expect_update="lora_B")
+        >>> print(report)
+    """
+    options = Options(
+        threshold=threshold,
+        categories=categories,
+        ignore=ignore,
+        expect_update=expect_update,
+        expect_frozen=expect_frozen,
+        severity=severity,
+        key=key,
+    )
+    return compare_sources(before, after, options)
+
+
+def compare_sources(
+    before: Source, after: Source, options: Options, progress: Progress | None = None
+) -> Report:
+    with both_sides(before, after, options.key) as (old, new):
+        return compare_sides(old, new, options, progress)
+
+
+def compare_sides(old: Side, new: Side, options: Options, progress: Progress | None) -> Report:
+    plan = Plan.of(old, new, options)
+    pairs = plan.to_measure()
+    rows = dict(zip(pairs, _totals(list(pairs.values()), options.threshold, progress), strict=True))
+    figures = describe(pairs, rows, plan.owners, options.categories)
+    evidence = _evidence(plan, figures, rows, options, new.step)
+    old.verify_unchanged()
+    new.verify_unchanged()
+
+    tensors = dict(evidence.tensors)
+    members: dict[str, list[str]] = {}
+    for name, tensor in tensors.items():
+        members.setdefault(tensor.category, []).append(name)
+
+    def group(names: Sequence[str]) -> GroupFigures:
+        return group_figures(np.array([rows[n] for n in names]), [tensors[n] for n in names])
+
+    return Report(
+        summary=group(list(tensors)),
+        categories={key: group(members[key]) for key in options.categories.order(members)},
+        tensors=tensors,
+        only_before=list(plan.only_before),
+        only_after=list(plan.only_after),
+        findings=apply_severity(judge_pair(evidence), options.severity),
+        components=components(evidence),
+        before=old.label,
+        after=new.label,
+        step_before=old.step,
+        step=new.step,
+        notes=[*plan.notes, *_notes(evidence)],
+    )
+
+
+def _evidence(
+    plan: Plan,
+    figures: Mapping[str, TensorFigures],
+    rows: Mapping[str, Totals],
+    options: Options,
+    step: int | None,
+) -> PairEvidence:
+    names = [*figures, *plan.only_before]
+    return PairEvidence(
+        tensors={name: figures[name] for name in plan.pairs},
+        only_before=list(plan.only_before),
+        only_after={name: figures[name] for name in plan.only_after},
+        tied=plan.ties,
+        nans={
+            name: (count_nans(old) if figures[name].nonfinite_before else 0, count_nans(new))
+            for name, (old, new) in plan.to_measure().items()
+            if figures[name].nonfinite_after
+        },
+        differing={
+            name: float(rows[name][Total.DIFFERENT]) / tensor.values
+            for name, tensor in figures.items()
+            if options.threshold and tensor.values
+        },
+        expect_update={str(p): list(filter(p.matches, names)) for p in options.expect_update},
+        critical={
+            part: [name for name in names if part in name.lower()]
+            for part in options.categories.critical
+        },
+        expect_frozen=frozenset(filter(options.expect_frozen.matches, names)),
+        threshold=options.threshold,
+        step=step,
+    )
+
+
+def describe(
+    pairs: Mapping[str, Pair],
+    rows: Mapping[str, Totals],
+    owners: Mapping[str, nn.Module],
+    categories: Categories,
+) -> dict[str, TensorFigures]:
+    kinds = kinds_of({name: later.shape for name, (_, later) in pairs.items()}, owners)
+    return {
+        name: tensor_figures(
+            rows[name],
+            shape=later.shape,
+            shape_before=earlier.shape,
+            dtype=later.dtype,
+            dtype_before=earlier.dtype,
+            category=categories.of(name, kinds[name]),
+            kind=kinds[name],
+        )
+        for name, (earlier, later) in pairs.items()
+    }
+
+
+def _totals(pairs: Sequence[Pair], threshold: float, progress: Progress | None) -> Totals:
+    """One pass measures everything; where the shapes differ, each side against itself."""
+    unlike = [index for index, (old, new) in enumerate(pairs) if old.shape != new.shape]
+    work = [(old if old.shape == new.shape else new, new) for old, new in pairs]
+    work += [(pairs[index][0], pairs[index][0]) for index in unlike]
+    rows, earlier = np.split(measure_pairs(work, threshold, progress), [len(pairs)])
+    for index, before_row in zip(unlike, earlier, strict=True):
+        rows[index] = reshaped(before_row, rows[index])
+    return rows
+
+
+def _notes(evidence: PairEvidence) -> Iterator[str]:
+    if evidence.threshold:
+        yield f"A value counts as changed when it moved by more than {evidence.threshold:g}."
+    if absent := [part for part, names in evidence.critical.items() if not names]:
+        yield f"No tensor belongs to these critical components: {', '.join(absent)}."
+    if old_nans := [n for n, (nans, _) in evidence.nans.items() if nans and n in evidence.tensors]:
+        yield f"NaN was already there on the earlier side, in {inline(old_nans)}."

@@ -1,0 +1,58 @@
+"""A run's checkpoints, each compared with the one before."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ckpt_callbacks._checkpoints import Checkpoint
+from ckpt_callbacks._compare.options import Options
+from ckpt_callbacks._compare.pair import compare_sides
+from ckpt_callbacks._compare.sides import stored_side
+from ckpt_callbacks._compare.streaming import Progress
+from ckpt_callbacks._errors import CheckpointError
+from ckpt_callbacks._outputs.report import Report
+
+
+class Series:
+    """Holds the latest checkpoint open as the baseline, so that it may be deleted meanwhile."""
+
+    def __init__(self, *, min_steps: int = 0, **compare_options: Any) -> None:
+        self._min_steps = min_steps
+        self._options = Options(**compare_options)
+        self._baseline: Checkpoint | None = None
+
+    def add(self, checkpoint: Checkpoint, progress: Progress | None = None) -> Report | None:
+        """Take over a checkpoint. The first gives no report, nor one within ``min_steps``.
+
+        After a ``CheckpointError`` the series goes on from whichever side is still sound.
+        """
+        baseline = self._baseline
+        if baseline is None:
+            self._baseline = checkpoint
+            return None
+        try:
+            if self._is_too_soon(baseline.step, checkpoint.step):
+                return None
+            sides = stored_side(baseline), stored_side(checkpoint)
+            report = compare_sides(*sides, self._options, progress)
+            self._baseline = checkpoint
+            return report
+        except CheckpointError as error:
+            if _blames(error, baseline.path, checkpoint.path):
+                self._baseline = checkpoint
+            raise
+        finally:
+            (baseline if self._baseline is checkpoint else checkpoint).close()
+
+    def close(self) -> None:
+        if self._baseline is not None:
+            self._baseline.close()
+            self._baseline = None
+
+    def _is_too_soon(self, earlier: int | None, later: int | None) -> bool:
+        return earlier is not None and later is not None and 0 <= later - earlier < self._min_steps
+
+
+def _blames(error: CheckpointError, path: str, other: str) -> bool:
+    """Every such error names its file. One path may hold the other, as with ckpt-1 and ckpt-10."""
+    return path in (str(error).replace(other, "") if len(other) > len(path) else str(error))

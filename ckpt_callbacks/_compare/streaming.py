@@ -1,0 +1,125 @@
+"""Measure tensors that may lie on disk, through a few reused buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import cycle
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ckpt_callbacks._checkpoints import StoredTensor
+from ckpt_callbacks._diff.figures import Total, Totals, merge_by_owner
+from ckpt_callbacks._diff.measure import expect_work, measure
+from ckpt_callbacks._diff.pieces import Piece, flat_range, readable
+
+AnyTensor = Tensor | StoredTensor
+Pair = tuple[AnyTensor, AnyTensor]
+#: Called with the share of the work that is done.
+Progress = Callable[[float], None]
+
+_BUFFER_BYTES = 8 << 20
+_ALIGNMENT = 64
+
+
+def measure_pairs(
+    pairs: Sequence[Pair], threshold: float = 0.0, progress: Progress | None = None
+) -> Totals:
+    """A row of totals for each pair. A tensor that is paired with itself is read once."""
+    in_memory = [(a, b) for a, b in pairs if isinstance(a, Tensor) and isinstance(b, Tensor)]
+    if len(in_memory) == len(pairs):
+        return measure(in_memory, threshold)
+    pairs = [(_plain(before), _plain(after)) for before, after in pairs]
+    total = sum(count(after) for _, after in pairs)
+    expect_work(total)
+    rows, owners, done = [np.zeros((0, len(Total)))], [], 0
+    with closing(_read_ahead(pairs)) as batches:
+        for batch, values in batches:
+            rows.append(measure(values, threshold))
+            owners += [piece.owner for piece in batch]
+            done += sum(piece.stop - piece.start for piece in batch)
+            if progress is not None:
+                progress(done / total)
+    return merge_by_owner(np.concatenate(rows), np.array(owners, dtype=np.int64), len(pairs))
+
+
+def count(tensor: AnyTensor) -> int:
+    return tensor.numel() if isinstance(tensor, Tensor) else tensor.numel
+
+
+def read(tensor: AnyTensor, start: int, stop: int, out: Tensor | None = None) -> Tensor:
+    if isinstance(tensor, Tensor):
+        return flat_range(readable(tensor.detach()), start, stop)
+    return tensor.read(start, stop, out)
+
+
+def count_nans(tensor: AnyTensor) -> int:
+    """Totals do not tell NaN from Inf. Few tensors hold either, so those are read again."""
+    tensor = _plain(tensor)
+    length, size = count(tensor), _BUFFER_BYTES // 16
+    runs = (read(tensor, start, min(start + size, length)) for start in range(0, length, size))
+    return sum(int((run if run.itemsize > 1 else run.float()).isnan().sum()) for run in runs)
+
+
+def _plain(tensor: AnyTensor) -> AnyTensor:
+    return readable(tensor.detach()) if isinstance(tensor, Tensor) else tensor
+
+
+def _read_ahead(
+    pairs: Sequence[Pair],
+) -> Generator[tuple[list[Piece], list[tuple[Tensor, Tensor]]], None, None]:
+    """Each batch with its values. The next batch is read while the caller measures this one."""
+    buffers = cycle(torch.empty(2, 2, _BUFFER_BYTES, dtype=torch.uint8, device="cpu"))
+    with ThreadPoolExecutor(1, "ckpt-callbacks-reader") as reader:
+        loading = None
+        for batch in _batches(pairs):
+            loaded = None if loading is None else loading.result()
+            loading = reader.submit(_load, pairs, batch, next(buffers))
+            if loaded is not None:
+                yield loaded
+        if loading is not None:
+            yield loading.result()
+
+
+def _batches(pairs: Sequence[Pair]) -> Iterator[list[Piece]]:
+    """Pieces that fill a buffer together: many small tensors, or part of a large one."""
+    batch: list[Piece] = []
+    free = _BUFFER_BYTES
+    for owner, pair in enumerate(pairs):
+        start, length = 0, count(pair[1])
+        while start < length:
+            piece = Piece(owner, start, min(length, start + free // _itemsize(pair)))
+            batch.append(piece)
+            start, free = piece.stop, free - _room(pair, piece)
+            if not free:
+                yield batch
+                batch, free = [], _BUFFER_BYTES
+    if batch:
+        yield batch
+
+
+def _itemsize(pair: Pair) -> int:
+    return max(pair[0].dtype.itemsize, pair[1].dtype.itemsize)
+
+
+def _room(pair: Pair, piece: Piece) -> int:
+    return -(-(piece.stop - piece.start) * _itemsize(pair) // _ALIGNMENT) * _ALIGNMENT
+
+
+def _load(
+    pairs: Sequence[Pair], batch: list[Piece], buffers: Tensor
+) -> tuple[list[Piece], list[tuple[Tensor, Tensor]]]:
+    values, offset = [], 0
+    # The buffers are inference tensors when the caller is in that mode, which threads do not share.
+    with torch.inference_mode():
+        for piece in batch:
+            before, after = pair = pairs[piece.owner]
+            end = offset + _room(pair, piece)
+            new = read(after, piece.start, piece.stop, buffers[1, offset:end])
+            old = new if before is after else read(before, *piece[1:], buffers[0, offset:end])
+            values.append((old, new))
+            offset = end
+    return batch, values

@@ -1,0 +1,63 @@
+"""What one checkpoint holds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ckpt_callbacks._diff.record import Record
+from ckpt_callbacks._rules.finding import Finding
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Contents(Record):
+    values: int  # type: ignore[assignment]  # the JSON key hides Mapping.values
+    bytes: int
+    nonfinite: int
+    nans: int
+    mean_abs: float | None
+    max_abs: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorContents(_Contents):
+    shape: tuple[int, ...]
+    dtype: str
+    category: str
+    kind: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupContents(_Contents):
+    tensors: int
+    all_zero: int  # a count of tensors
+
+    @classmethod
+    def of(cls, tensors: Sequence[TensorContents]) -> GroupContents:
+        finite = sum(t.values - t.nonfinite for t in tensors)
+        magnitude = sum((t.mean_abs or 0.0) * (t.values - t.nonfinite) for t in tensors)
+        return cls(
+            tensors=len(tensors),
+            all_zero=sum(t.max_abs == 0 and not t.nonfinite for t in tensors),
+            values=sum(t.values for t in tensors),
+            bytes=sum(t.bytes for t in tensors),
+            nonfinite=sum(t.nonfinite for t in tensors),
+            nans=sum(t.nans for t in tensors),
+            mean_abs=magnitude / finite if finite else None,
+            max_abs=max(t.max_abs or 0.0 for t in tensors) if finite else None,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inventory(Record):
+    schema: int = 1
+    path: str
+    step: int | None
+    key: str | None
+    other_keys: list[str]
+    summary: GroupContents
+    dtypes: dict[str, GroupContents]
+    categories: dict[str, GroupContents]
+    tensors: dict[str, TensorContents]
+    findings: list[Finding]
+    notes: list[str]

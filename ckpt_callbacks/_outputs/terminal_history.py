@@ -1,0 +1,136 @@
+"""A run's reports in a terminal: a line for each pair of checkpoints, and each cause once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+
+from rich.text import Text
+
+from ckpt_callbacks._diff.text import counted, printable
+from ckpt_callbacks._outputs.report import Report
+from ckpt_callbacks._outputs.terminal_layout import (
+    SEVERITY_STYLES,
+    Cell,
+    finding_lines,
+    heading,
+    note_lines,
+    number,
+    percent,
+    row,
+    spaced,
+    table,
+    verdict,
+)
+from ckpt_callbacks._rules.finding import Finding
+
+_HEADER = ("step", "tensors changed", "values", "max delta", "relative", "checkpoint")
+_ALIGN = ">>>>><"
+# A watch cannot know its later rows, so its columns have fixed widths.
+_WIDTHS = (9, 15, 6, 9, 8, 0)
+
+
+def cause(finding: Finding) -> tuple[str, ...]:
+    """Equal for the findings of later pairs that only repeat this one."""
+    return finding.rule, finding.severity, *finding.names
+
+
+def history_lines(folder: str, reports: Sequence[Report], skipped: int = 0) -> list[Text]:
+    first, last = reports[0], reports[-1]
+    sightings: dict[tuple[str, str], list[tuple[Report, Finding]]] = {}
+    for report in reports:
+        for finding in report.findings:
+            sightings.setdefault((finding.rule, finding.severity), []).append((report, finding))
+    moved = sum(report.summary.changed > 0 for report in reports)
+    outcome = f": tensors changed in {moved:,} of {counted(len(reports), 'comparison')}"
+    if first.step_before is not None and last.step is not None:
+        outcome += f", from step {first.step_before:,} to {last.step:,}"
+    findings = [seen[0][1] for seen in sightings.values()]
+    headline = [Text.assemble(verdict(findings), (outcome, "bold"))]
+    if skipped:
+        headline.append(Text(f"  {counted(skipped, 'checkpoint')} could not be compared", "red"))
+    notes = dict.fromkeys(note for report in reports for note in report.notes)
+    start: list[Cell] = [_step(first.step_before), *[""] * 4, _relative(first.before, folder)]
+    return spaced(
+        [
+            [*headline, *note_lines(notes)],
+            *(_sighting_lines(seen, folder) for seen in sightings.values()),
+            [
+                heading("Checkpoints", "(each against the one before)"),
+                *table(_HEADER, [start, *(_cells(report, folder) for report in reports)], _ALIGN),
+            ],
+            _categories(reports),
+        ]
+    )
+
+
+def _sighting_lines(seen: Sequence[tuple[Report, Finding]], folder: str) -> list[Text]:
+    report, finding = seen[0]
+    place = _relative(report.after, folder) if report.step is None else f"step {report.step:,}"
+    again = f", and {counted(len(seen) - 1, 'more time')}" if len(seen) > 1 else ""
+    return finding_lines(finding, f"at {place}{again}")
+
+
+def _categories(reports: Sequence[Report]) -> list[Text]:
+    rows: list[list[Cell]] = []
+    for name in dict.fromkeys(name for report in reports for name in report.categories):
+        groups = [report.categories[name] for report in reports if name in report.categories]
+        moved = sum(group.changed > 0 for group in groups)
+        style = "dim" if not moved else "green" if moved == len(groups) else "yellow"
+        first, last = groups[0], groups[-1]
+        rows.append(
+            [
+                printable(name),
+                Text(f"{moved:,} of {len(groups):,}", style),
+                f"{percent(first.update_rate)} -> {percent(last.update_rate)}",
+                f"{number(first.max_delta)} -> {number(last.max_delta)}",
+            ]
+        )
+    header = ("category", "changed in", "update rate", "max delta")
+    return [heading("Categories", "(first comparison -> last)"), *table(header, rows, "<>>>")]
+
+
+class Log:
+    """The same lines for reports that arrive one at a time."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._causes: set[tuple[str, ...]] = set()
+        self._notes: set[str] = set()
+        self._needs_header = True
+
+    def lines(self, report: Report) -> list[Text]:
+        lines = [row(_HEADER, _WIDTHS, _ALIGN, "dim")] if self._needs_header else []
+        lines.append(row(_cells(report, self._folder), _WIDTHS, _ALIGN))
+        news = [finding_lines(f) for f in report.findings if cause(f) not in self._causes]
+        notes = note_lines(note for note in report.notes if note not in self._notes)
+        self._causes.update(map(cause, report.findings))
+        self._notes.update(report.notes)
+        self._needs_header = bool(news or notes)
+        return [*spaced([lines, *news, notes]), *[Text()] * self._needs_header]
+
+
+def _cells(report: Report, folder: str) -> list[Cell]:
+    summary = report.summary
+    name = Text(_relative(report.after, folder))
+    for rule, severity in dict.fromkeys((f.rule, f.severity) for f in report.findings):
+        name.append(f"  {rule}", SEVERITY_STYLES[severity])
+    return [
+        _step(report.step),
+        f"{summary.changed:,} of {summary.tensors:,}",
+        percent(summary.value_update_rate),
+        number(summary.max_delta),
+        number(summary.relative_update),
+        name,
+    ]
+
+
+def _step(step: int | None) -> str:
+    return "-" if step is None else f"{step:,}"
+
+
+def _relative(path: str, folder: str) -> str:
+    for root in (PurePath(folder), Path(folder).absolute()):
+        if PurePath(path).is_relative_to(root):
+            return printable(str(PurePath(path).relative_to(root)))
+    return printable(path)

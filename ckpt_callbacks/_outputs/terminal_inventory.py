@@ -1,0 +1,86 @@
+"""One checkpoint's contents as they appear in a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from rich.filesize import decimal
+from rich.text import Text
+
+from ckpt_callbacks._diff.names import Patterns
+from ckpt_callbacks._diff.text import counted, printable
+from ckpt_callbacks._outputs.inventory import GroupContents, Inventory, TensorContents
+from ckpt_callbacks._outputs.terminal_layout import (
+    Cell,
+    fact_lines,
+    finding_lines,
+    heading,
+    located,
+    note_lines,
+    number,
+    shape,
+    spaced,
+    table,
+    verdict,
+)
+
+_LARGEST = 5
+
+
+def inventory_lines(inventory: Inventory, *, show: Patterns, full: bool) -> list[Text]:
+    summary, tensors = inventory.summary, inventory.tensors
+    outcome = (
+        f": {counted(summary.tensors, 'tensor')}, {counted(summary.values, 'value')}, "
+        f"{decimal(summary.bytes)}, "
+        + (f"{summary.nonfinite:,} NaN or Inf" if summary.nonfinite else "all finite")
+    )
+    facts = {"path": located(inventory.path, inventory.step), "key": printable(inventory.key or "")}
+    if show:
+        title, chosen = "Chosen tensors", [name for name in tensors if show.matches(name)]
+    elif full:
+        title, chosen = "All tensors", list(tensors)
+    else:
+        title = "Largest magnitudes"
+        chosen = sorted(tensors, key=lambda name: -(tensors[name].max_abs or 0.0))[:_LARGEST]
+    return spaced(
+        [
+            [
+                Text.assemble(verdict(inventory.findings), (outcome, "bold")),
+                *fact_lines(facts),
+                *note_lines(inventory.notes),
+            ],
+            *map(finding_lines, inventory.findings),
+            [heading("Dtypes"), *_groups("dtype", inventory.dtypes)],
+            [heading("Categories"), *_groups("category", inventory.categories)],
+            [heading(title), *_tensors({name: tensors[name] for name in chosen})],
+        ]
+    )
+
+
+def _groups(label: str, groups: Mapping[str, GroupContents]) -> list[Text]:
+    rows: list[list[Cell]] = [
+        [
+            printable(name),
+            f"{group.tensors:,}",
+            f"{group.values:,}",
+            decimal(group.bytes),
+            number(group.mean_abs),
+            number(group.max_abs),
+            Text(f"{group.all_zero:,}", "yellow" if group.all_zero else "dim"),
+            Text(f"{group.nonfinite:,}", "bold red" if group.nonfinite else "dim"),
+        ]
+        for name, group in groups.items()
+    ]
+    header = (label, "tensors", "values", "size", "mean |w|", "max |w|", "all zero", "NaN or Inf")
+    return table(header, rows, "<>>>>>>>")
+
+
+def _tensors(tensors: Mapping[str, TensorContents]) -> list[Text]:
+    rows: list[list[Cell]] = []
+    for name, tensor in tensors.items():
+        label = Text(printable(name))
+        for count, what in ((tensor.nans, "NaN"), (tensor.nonfinite - tensor.nans, "Inf")):
+            label.append(f"  {count:,} {what}" if count else "", "bold red")
+        magnitudes = number(tensor.mean_abs), number(tensor.max_abs)
+        rows.append([*magnitudes, tensor.dtype, shape(tensor.shape), label])
+    return table(("mean |w|", "max |w|", "dtype", "shape", "tensor"), rows, ">><<<")

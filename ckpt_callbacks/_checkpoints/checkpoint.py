@@ -1,0 +1,200 @@
+"""Open a file or folder as one model's named tensors."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+
+from ckpt_callbacks._checkpoints import deepspeed, layout, limits, paths
+from ckpt_callbacks._checkpoints.faults import NotWeightsError, blaming, fault, over_limit, some
+from ckpt_callbacks._checkpoints.files import OpenFiles, parse_json, read_text
+from ckpt_callbacks._checkpoints.layout import Part
+from ckpt_callbacks._checkpoints.models import (
+    ALL_MODELS,
+    TOP_LEVEL,
+    Choice,
+    UnknownKeyError,
+    choose_model,
+    merged,
+    unknown_key,
+)
+from ckpt_callbacks._checkpoints.paths import Entry
+from ckpt_callbacks._checkpoints.steps import is_numbered, step_from_content, step_from_name
+from ckpt_callbacks._checkpoints.tensors import StoredTensor, Unreadable
+from ckpt_callbacks._diff.text import counted, printable
+from ckpt_callbacks._errors import CheckpointError
+
+TRAINER_STATE = "trainer_state.json"
+
+
+class Checkpoint:
+    """One model of a saved checkpoint. Close it, or use it as a context manager.
+
+    ``key`` says where in the file or folder the model was found, and ``other_keys`` what else
+    could be chosen. ``notes`` tell the user what was chosen for them and what cannot be read.
+    """
+
+    def __init__(self, path: str, choice: Choice, files: OpenFiles) -> None:
+        self.path = path
+        self.key, self.other_keys = choice.key, choice.other_keys
+        self.stored_step = choice.step
+        self.step = step_from_name(path) if choice.step is None else choice.step
+        self.tensors = {n: t for n, t in choice.tensors.items() if isinstance(t, StoredTensor)}
+        self.unreadable = {
+            name: leaf.reason
+            for name, leaf in choice.tensors.items()
+            if isinstance(leaf, Unreadable)
+        }
+        self.notes = [printable(f"{path}: {note}") for note in choice.notes + self._left_out()]
+        self._files = files
+
+    def verify_unchanged(self) -> None:
+        """Raise CheckpointError if a file has been rewritten in place since it was opened."""
+        self._files.verify_unchanged()
+
+    def close(self) -> None:
+        self._files.close()
+
+    def __enter__(self) -> Checkpoint:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self.path!r}: {counted(len(self.tensors), 'tensor')}>"
+
+    def _left_out(self) -> list[str]:
+        by_reason: dict[str, list[str]] = {}
+        for name, reason in self.unreadable.items():
+            by_reason.setdefault(reason, []).append(name)
+        return [
+            f"{counted(len(names), 'tensor')} cannot be read ({reason}): {some(names, 3)}"
+            for reason, names in by_reason.items()
+        ]
+
+
+def open_checkpoint(
+    path: str | os.PathLike[str], *, key: str | None = None, allow_empty: bool = False
+) -> Checkpoint:
+    """Read the names and shapes in a file, folder or URL; values are read on demand.
+
+    Local files are held open, so they stay readable after deletion or replacement by rename.
+
+    Args:
+        key: Which of several models to take, or ``"*"`` for all of them.
+        allow_empty: Accept a model with no tensors, or with only empty ones.
+    """
+    path, files = paths.as_text(path), OpenFiles()
+    try:
+        with blaming(path):
+            entry = paths.look_up(path)
+            reader = None if entry.is_folder else layout.reader_for(entry.name)
+            choice = _read(Part(entry.name, entry, reader), key or None, files)
+            if choice.other_keys and not key:
+                choice.notes.append(
+                    f"holds several models; chose {choice.key!r}. "
+                    f"Use key= or --key to choose {some(choice.other_keys)}, or '*' for all."
+                )
+            checkpoint = Checkpoint(path, choice, files)
+            _check_size(checkpoint, files.size, allow_empty)
+        return checkpoint
+    except BaseException:
+        files.close()
+        raise
+
+
+def _check_size(checkpoint: Checkpoint, stored_bytes: int, allow_empty: bool) -> None:
+    declared = sum(tensor.numel * tensor.dtype.itemsize for tensor in checkpoint.tensors.values())
+    allowed = limits.MAX_EXPANSION * stored_bytes + limits.EXPANSION_ALLOWANCE_BYTES
+    if declared > allowed:
+        raise over_limit("the number of bytes that its tensors declare", allowed)
+    if checkpoint.unreadable and not checkpoint.tensors:
+        name, reason = next(iter(checkpoint.unreadable.items()))
+        raise fault(checkpoint.path, f"none of its tensors can be read: {name!r} is {reason}")
+    if declared or allow_empty:
+        return
+    if not checkpoint.tensors:
+        raise fault(checkpoint.path, "it holds no tensors: an empty state dict was saved")
+    cause = "every tensor has zero elements; under ZeRO-3 or FSDP, gather the weights to save them"
+    raise fault(checkpoint.path, cause)
+
+
+def _read(part: Part, key: str | None, files: OpenFiles) -> Choice:
+    path = part.entry.path
+    with blaming(path):
+        if part.read is not None:
+            return choose_model(path, part.read(path, files), key)
+        entries = paths.listing(path)
+        choice = _choose_part(path, _parts(path, entries), key, files)
+        if choice.step is None:
+            choice.step = trainer_step(entries)
+        return choice
+
+
+def trainer_step(entries: dict[str, Entry]) -> int | None:
+    """The step in the Trainer's state file. A damaged one does not spoil the weights."""
+    if TRAINER_STATE in entries:
+        with suppress(CheckpointError), blaming(TRAINER_STATE):
+            return step_from_content(parse_json(read_text(entries[TRAINER_STATE].path), "it"))
+    return None
+
+
+def _parts(folder: str, entries: dict[str, Entry]) -> list[Part]:
+    parts = layout.all_parts(entries)
+    if not parts:
+        found = f"only {some(list(entries))}" if entries else "it is empty"
+        raise fault(folder, f"the directory holds no checkpoint: {found}", NotWeightsError)
+    if any(part.read and layout.is_standard(part) for part in parts):
+        # The final model of a run, beside the saves that led to it.
+        return [part for part in parts if part.read or not is_numbered(part.key)]
+    latest = entries.get(deepspeed.LATEST)
+    if latest and not latest.is_folder and latest.size < 1000:
+        tag = deepspeed.latest_tag(latest.path)
+        if tagged := [part for part in parts if part.key == tag]:
+            return tagged
+        raise fault(latest.path, f"it names {some([tag])}, but that checkpoint is missing")
+    saves = [part.entry.name for part in parts if is_numbered(part.key)]
+    if len(saves) > 1 and len({step_from_name(name) or name for name in saves}) > 1:
+        cause = f"the directory holds several checkpoints ({some(saves, 3)})"
+        raise fault(folder, f"{cause}; name one, or use `ckpt-callbacks history`")
+    return parts
+
+
+def _choose_part(folder: str, parts: list[Part], key: str | None, files: OpenFiles) -> Choice:
+    if key == ALL_MODELS and len(parts) > 1:
+        models = {part.key: _read(part, None, files).tensors for part in parts}
+        return Choice(merged(models), key)
+    named = _named_part(parts, key) if key else None
+    try:
+        part, choice = _first_with_weights(*(named or (parts, key)), files)
+    except UnknownKeyError as error:
+        if named or len(parts) == 1:
+            raise
+        raise unknown_key(folder, key or "", [*(p.key for p in parts), *error.keys]) from None
+    if choice.step is None:
+        choice.step = step_from_name(part.entry.name)
+    others = [other.key for other in (parts if named else parts[parts.index(part) :])]
+    others.remove(part.key)
+    if others or named:
+        inner = [f"{part.key}/{other}" for other in choice.other_keys]
+        is_whole = choice.key in (None, TOP_LEVEL) or (not inner and key in (None, part.key))
+        choice.key = part.key if is_whole else f"{part.key}/{choice.key}"
+        choice.other_keys = inner + others
+    return choice
+
+
+def _named_part(parts: list[Part], key: str) -> tuple[list[Part], str | None] | None:
+    """The part that a key starts with, and the rest of the key."""
+    first, _, rest = key.partition("/")
+    named = [part for part in parts if first in (part.key, part.entry.name)]
+    return (named[:1], rest or None) if named else None
+
+
+def _first_with_weights(
+    parts: list[Part], key: str | None, files: OpenFiles
+) -> tuple[Part, Choice]:
+    for part in parts[:-1]:
+        with suppress(NotWeightsError):
+            return part, _read(part, key, files)
+    return parts[-1], _read(parts[-1], key, files)

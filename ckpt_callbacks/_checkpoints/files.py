@@ -1,0 +1,269 @@
+"""Bytes by range. Never mmap: a mapped file that is truncated kills the process."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import sys
+import threading
+from abc import ABC, abstractmethod
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, ClassVar
+from weakref import WeakSet
+
+from ckpt_callbacks._checkpoints import limits, paths
+from ckpt_callbacks._checkpoints.faults import TRUNCATED, FormatError, blaming, fault, over_limit
+
+LFS_POINTER = b"version https://git-lfs"
+LFS_CAUSE = "this is a Git LFS pointer, not the file itself; run `git lfs pull`"
+_CHANGED = "the file changed while it was being read"
+_REMOTE_BLOCK_BYTES = 2**21
+
+
+class Bytes(ABC):
+    """A file, or a part of one. Reads are thread-safe."""
+
+    path: str
+    size: int
+    # Reading through a gap of this many bytes costs about as much as one more read.
+    cheap_gap = sys.maxsize
+
+    @abstractmethod
+    def read_into(self, offset: int, target: memoryview) -> None:
+        """Fill all of ``target``, or raise."""
+
+    def read(self, offset: int, count: int) -> bytes:
+        self.require(offset, count)
+        buffer = bytearray(count)
+        self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def require(self, offset: int, count: int) -> None:
+        if offset < 0 or count < 0 or offset + count > self.size:
+            raise fault(self.path, TRUNCATED)
+
+    def stream(self) -> io.BufferedReader:
+        return io.BufferedReader(_Stream(self))
+
+
+class Window(Bytes):
+    def __init__(self, whole: Bytes, offset: int, size: int) -> None:
+        whole.require(offset, size)
+        self.path, self.size, self.cheap_gap = whole.path, size, whole.cheap_gap
+        self._whole, self._offset = whole, offset
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        self.require(offset, len(target))
+        self._whole.read_into(self._offset + offset, target)
+
+
+class File(Bytes):
+    closed = False
+
+    @abstractmethod
+    def verify_unchanged(self) -> None: ...
+
+    def close(self) -> None:
+        self.closed = True
+
+
+class LocalFile(File):
+    """Held open, so that it outlives its name, while file descriptors are plentiful."""
+
+    cheap_gap = 2**14
+    _held: ClassVar[WeakSet[LocalFile]] = WeakSet()
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._absolute = Path(path).absolute()
+        if self._absolute.exists() and not self._absolute.is_file():
+            raise FormatError("not a regular file")  # Opening a pipe would block.
+        self._lock = threading.Lock()
+        handle = io.FileIO(self._absolute)
+        self._entry = paths.local_entry(path, os.fstat(handle.fileno()))
+        self.size = self._entry.size
+        self._handle: io.FileIO | None = None
+        if len(self._held) < _descriptor_budget():
+            self._handle = handle
+            self._held.add(self)
+        else:
+            handle.close()
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        if self.closed:
+            raise fault(self.path, "the checkpoint has been closed")
+        handle = self._handle or io.FileIO(self._absolute)
+        try:
+            while target and (count := self._read_some(handle, offset, target)):
+                offset, target = offset + count, target[count:]
+            self._verify(os.fstat(handle.fileno()))
+        finally:
+            if handle is not self._handle:
+                handle.close()
+        if target:
+            raise fault(self.path, TRUNCATED)
+
+    def verify_unchanged(self) -> None:
+        # A file that is not held is verified by each read, and may be gone by now.
+        if self._handle is not None:
+            self._verify(os.fstat(self._handle.fileno()))
+
+    def close(self) -> None:
+        super().close()
+        self._held.discard(self)
+        if self._handle is not None:
+            self._handle.close()
+            self._handle = None
+
+    def _read_some(self, handle: io.FileIO, offset: int, target: memoryview) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(handle.fileno(), [target], offset)
+        with self._lock:
+            handle.seek(offset)
+            return handle.readinto(target) or 0
+
+    def _verify(self, status: os.stat_result) -> None:
+        if status.st_size < self.size:
+            raise fault(self.path, f"{_CHANGED}: it was truncated")
+        if (
+            status.st_size != self.size
+            or (status.st_ino, status.st_mtime_ns) != self._entry.version
+        ):
+            raise fault(self.path, _CHANGED)
+
+
+class RemoteFile(File):
+    def __init__(self, url: str) -> None:
+        self._entry = paths.look_up(url)
+        self.path, self.size = url, self._entry.size
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        if self.closed:
+            raise fault(self.path, "the checkpoint has been closed")
+        self.require(offset, len(target))
+        if len(target) >= _REMOTE_BLOCK_BYTES:
+            target[:] = self.fetch(offset, offset + len(target))
+            return
+        while target:  # Small tensors share a request with their neighbours.
+            index, skip = divmod(offset, _REMOTE_BLOCK_BYTES)
+            piece = memoryview(_remote_block(self, index))[skip : skip + len(target)]
+            target[: len(piece)] = piece
+            offset, target = offset + len(piece), target[len(piece) :]
+
+    def fetch(self, start: int, stop: int) -> bytes:
+        with paths.remote(self.path) as (filesystem, inner):
+            data: bytes = filesystem.cat_file(inner, start=start, end=stop)
+        if len(data) != stop - start:
+            self.verify_unchanged()
+            raise fault(self.path, "the server does not answer range requests; download the file")
+        return data
+
+    def verify_unchanged(self) -> None:
+        if paths.look_up(self.path) != self._entry:
+            raise fault(self.path, _CHANGED)
+
+    def close(self) -> None:
+        super().close()
+        _remote_block.cache_clear()
+
+
+@lru_cache(maxsize=16)
+def _remote_block(file: RemoteFile, index: int) -> bytes:
+    start = index * _REMOTE_BLOCK_BYTES
+    return file.fetch(start, min(start + _REMOTE_BLOCK_BYTES, file.size))
+
+
+def open_file(path: str) -> File:
+    with blaming(path):
+        return RemoteFile(path) if paths.is_remote(path) else LocalFile(path)
+
+
+class OpenFiles:
+    """The files of one checkpoint: each opened once, all verified and closed together."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, File] = {}
+
+    def open(self, path: str) -> File:
+        if path not in self._files:
+            self._files[path] = open_file(path)
+        return self._files[path]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self._files.values())
+
+    def verify_unchanged(self) -> None:
+        for file in self._files.values():
+            with blaming(file.path):
+                file.verify_unchanged()
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.close()
+
+
+def read_text(path: str) -> str:
+    """A small text file, in whichever Unicode encoding an editor left it."""
+    file = open_file(path)
+    try:
+        with blaming(path):
+            if file.size > limits.MAX_HEADER_BYTES:
+                raise over_limit("its size in bytes", limits.MAX_HEADER_BYTES)
+            data = file.read(0, file.size)
+            if data.startswith(LFS_POINTER):
+                raise FormatError(LFS_CAUSE)
+            return data.decode(json.detect_encoding(data), errors="replace")
+    finally:
+        file.close()
+
+
+def parse_json(text: str | bytes, what: str) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
+    except RecursionError:
+        raise over_limit(f"the nesting of {what}", limits.MAX_NESTING) from None
+    except ValueError as error:
+        raise FormatError(f"{what} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise FormatError(f"{what} is not a JSON object")
+    return content
+
+
+def _descriptor_budget() -> int:
+    """Half of what the process may open: the training run needs the rest."""
+    if sys.platform == "win32":
+        return 256
+    import resource
+
+    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return sys.maxsize if allowed == resource.RLIM_INFINITY else allowed // 2
+
+
+class _Stream(io.RawIOBase):
+    """The file interface that zipfile and the unpickler expect."""
+
+    def __init__(self, source: Bytes) -> None:
+        self._source, self._position = source, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._source.size)[whence]
+        if position < 0:
+            raise OSError("seek before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer)[: max(0, self._source.size - self._position)]
+        if target:
+            self._source.read_into(self._position, target)
+        self._position += len(target)
+        return len(target)

@@ -1,0 +1,259 @@
+"""The checkpoints of a run: all that are there, or each as it arrives."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from ckpt_callbacks._checkpoints import completion, paths
+from ckpt_callbacks._checkpoints.checkpoint import Checkpoint, open_checkpoint
+from ckpt_callbacks._checkpoints.discovery import Saved, discover, in_order
+from ckpt_callbacks._checkpoints.faults import NotWeightsError, blaming
+from ckpt_callbacks._errors import CheckpointError
+
+__all__ = ["Arrivals", "Saved", "list_checkpoints"]
+
+# How long a save must stay unchanged before it is taken without a sign that it is finished,
+SETTLE_SECONDS = 3.0
+# reported as unreadable,
+UNREADABLE_SECONDS = 10.0
+# or taken although it lacks something that the save before it had.
+INCOMPLETE_SECONDS = 120.0
+
+
+def list_checkpoints(folder: str | os.PathLike[str]) -> list[Saved]:
+    """Every checkpoint under a folder, in step order, and two of one step once.
+
+    A damaged one is listed too, so that opening it reports the damage.
+    """
+    folder = paths.as_text(folder)
+    with blaming(folder):
+        found = discover(folder)
+    has_copies = any(saved.may_be_copy for saved in found)
+    samples: dict[Saved, bytes | None] = {}
+    damaged = []
+    for saved in found:
+        try:
+            with _open(saved, None, allow_empty=True) as checkpoint:
+                sample = _sample(checkpoint) if has_copies else None
+                samples[replace(saved, step=checkpoint.step)] = sample
+        except NotWeightsError:
+            continue
+        except CheckpointError:
+            damaged.append(saved)
+    taken = _Taken()
+    # Originals before their copies, and sound files before damaged ones.
+    ranked = sorted(in_order(list(samples)), key=lambda saved: saved.may_be_copy) + damaged
+    return in_order([saved for saved in ranked if taken.add(saved, samples.get(saved))])
+
+
+class Arrivals:
+    """Follows a folder, which need not exist yet.
+
+    Args:
+        key: Which of several models to take from each checkpoint.
+        skip_existing: Leave out what is there now, unless it is rewritten.
+        allow_empty: Return a checkpoint without values, where it would be an error.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        key: str | None = None,
+        skip_existing: bool = False,
+        allow_empty: bool = False,
+    ) -> None:
+        self.folder = paths.as_text(folder)
+        self._key, self._allow_empty = key, allow_empty
+        self._done: dict[str, Saved] = {}
+        self._waiting: dict[str, _Waiting] = {}
+        self._taken = _Taken()
+        self._last_contents: frozenset[str | None] | None = None
+        self._last_failure: str | None = None
+        if skip_existing:
+            with suppress(CheckpointError):
+                self._done = {saved.path: saved for saved in self._discover()}
+
+    def poll(self, *, final: bool = False) -> list[Checkpoint | CheckpointError]:
+        """Complete checkpoints that are new or rewritten, opened, in step order, one per step.
+
+        The caller closes them. A half-written one waits for a later poll, and holds back those
+        after it; one that stays unreadable is returned once, as an error. ``final`` says that
+        nothing more will be written, so nothing waits.
+        """
+        results: list[Checkpoint | CheckpointError] = []
+        try:
+            self._notice(self._discover())
+            self._last_failure = None
+        except CheckpointError as error:
+            if str(error) != self._last_failure:
+                results.append(error)
+            self._last_failure = str(error)
+        queue = in_order([waiting.saved for waiting in self._waiting.values()])
+        for saved in queue:
+            waiting = self._waiting[saved.path]
+            overtaken = _is_overtaken(saved, queue[-1]) or waiting.vanished
+            if not (final or self._is_due(waiting, overtaken)):
+                break
+            del self._waiting[saved.path]
+            failed = isinstance(waiting.result, CheckpointError)
+            # Without its entry, a folder that failed is listed again on every poll.
+            self._done[saved.path] = replace(saved, folder=None) if failed else saved
+            if failed or self._take(waiting):
+                results.append(waiting.result)
+            else:
+                waiting.close()
+        return results
+
+    def close(self) -> None:
+        """Release the checkpoints that are still waiting."""
+        while self._waiting:
+            self._waiting.popitem()[1].close()
+
+    def _discover(self) -> list[Saved]:
+        with blaming(self.folder), suppress(FileNotFoundError):
+            return discover(self.folder, self._done)
+        return []
+
+    def _notice(self, found: list[Saved]) -> None:
+        """Open each save at first sight: trainers delete the old ones without delay."""
+        present = {saved.path for saved in found}
+        self._done = {path: saved for path, saved in self._done.items() if path in present}
+        for path, waiting in list(self._waiting.items()):
+            waiting.vanished, waiting.seen_again = path not in present, True
+            if waiting.vanished and not self._is_whole(waiting):
+                self._waiting.pop(path).close()
+        for saved in found:
+            earlier = self._waiting.get(saved.path)
+            before = earlier.saved if earlier else self._done.get(saved.path)
+            failed = earlier and isinstance(earlier.result, CheckpointError)
+            # Fewer files and no new ones: a folder that is being deleted.
+            unchanged = before is not None and saved.files <= before.files
+            if unchanged and not failed:
+                if earlier and not completion.is_busy(saved):
+                    earlier.busy = False
+                continue
+            self._try(saved, earlier if unchanged else None)
+            if earlier:
+                earlier.close()
+
+    def _try(self, saved: Saved, same: _Waiting | None) -> None:
+        try:
+            checkpoint = _open(saved, self._key, self._allow_empty)
+        except CheckpointError as error:
+            if isinstance(error, NotWeightsError):
+                self._waiting.pop(saved.path, None)
+                self._done[saved.path] = replace(saved, folder=None)
+            else:
+                self._waiting[saved.path] = same or _Waiting(saved, error)
+            return
+        waiting = _Waiting(replace(saved, step=checkpoint.step), checkpoint)
+        if saved.folder:
+            waiting.contents = completion.contents(saved, checkpoint)
+            waiting.busy = completion.is_busy(saved)
+        self._waiting[saved.path] = waiting
+
+    def _is_whole(self, waiting: _Waiting) -> bool:
+        if isinstance(waiting.result, CheckpointError) or waiting.busy:
+            return False
+        return waiting.contents is None or waiting.contents >= (self._last_contents or frozenset())
+
+    def _is_due(self, waiting: _Waiting, overtaken: bool) -> bool:
+        quiet = waiting.quiet_seconds()
+        if isinstance(waiting.result, CheckpointError):
+            enough = SETTLE_SECONDS if overtaken else UNREADABLE_SECONDS
+            return waiting.seen_again and quiet >= enough
+        if not self._is_whole(waiting):
+            return quiet >= (SETTLE_SECONDS if overtaken else INCOMPLETE_SECONDS)
+        if waiting.contents is None or overtaken or quiet >= SETTLE_SECONDS:
+            return True
+        return completion.is_finished(waiting.contents, self._last_contents)
+
+    def _take(self, waiting: _Waiting) -> bool:
+        assert isinstance(waiting.result, Checkpoint)
+        try:
+            sample = _sample(waiting.result)
+        except CheckpointError:
+            return False  # Rewritten while it waited. The next poll finds the new version.
+        if not self._taken.add(waiting.saved, sample):
+            return False
+        if waiting.saved.name:
+            self._last_contents = waiting.contents
+        return True
+
+
+@dataclass
+class _Waiting:
+    saved: Saved
+    result: Checkpoint | CheckpointError
+    contents: frozenset[str | None] | None = None  # Only a folder has them.
+    busy: bool = False
+    seen_again: bool = False
+    vanished: bool = False
+    since: float = field(default_factory=lambda: time.monotonic())
+
+    def quiet_seconds(self) -> float:
+        # Only a great age counts, since a file server's clock may differ from ours.
+        age = time.time() - self.saved.modified
+        is_old = self.saved.modified and age > INCOMPLETE_SECONDS
+        return age if is_old else time.monotonic() - self.since
+
+    def close(self) -> None:
+        if isinstance(self.result, Checkpoint):
+            self.result.close()
+
+
+class _Taken:
+    """The saves so far, to tell a second file of the same moment from a new one."""
+
+    def __init__(self) -> None:
+        self._by_step: dict[int, list[tuple[Saved, bytes | None]]] = {}
+        self._by_sample: dict[bytes | None, Saved] = {}
+
+    def add(self, saved: Saved, sample: bytes | None) -> bool:
+        twin = self._by_sample.get(sample) if sample else None
+        if twin and twin.path != saved.path and (saved.may_be_copy or twin.may_be_copy):
+            return False
+        if saved.step is not None:
+            others = self._by_step.setdefault(saved.step, [])
+            for other, its_sample in others:
+                is_rewrite = other.path == saved.path and its_sample != sample
+                if not is_rewrite and not _named_apart(saved, other):
+                    return False
+            others.append((saved, sample))
+        self._by_sample[sample] = saved
+        return True
+
+
+def _named_apart(a: Saved, b: Saved) -> bool:
+    """Some loops store a `step` that restarts with each epoch."""
+    labels = ((a.epoch, b.epoch), (a.named_step, b.named_step))
+    return any(None not in pair and pair[0] != pair[1] for pair in labels)
+
+
+def _is_overtaken(saved: Saved, newest: Saved) -> bool:
+    return newest is not saved and (saved.step is None or newest.step != saved.step)
+
+
+def _open(saved: Saved, key: str | None, allow_empty: bool) -> Checkpoint:
+    checkpoint = open_checkpoint(saved.path, key=key, allow_empty=allow_empty)
+    if checkpoint.stored_step is None:
+        checkpoint.step = saved.step  # A number in the name of the run's own folder is no step.
+    return checkpoint
+
+
+def _sample(checkpoint: Checkpoint) -> bytes:
+    """A digest of a few values from tensors all through the model."""
+    names = sorted(checkpoint.tensors)
+    most = 16 if paths.is_remote(checkpoint.path) else 1024
+    digest = hashlib.sha256()
+    for name in names[:: -(len(names) // most + 1)]:
+        tensor = checkpoint.tensors[name]
+        digest.update(tensor.read(0, min(tensor.numel, 1024)).view(torch.uint8).numpy().data)
+    return digest.digest()

@@ -1,0 +1,65 @@
+"""Tell a file's format from its first bytes, and read what it holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ckpt_callbacks._checkpoints.archive import ZIP_MAGIC
+from ckpt_callbacks._checkpoints.faults import TRUNCATED, NotWeightsError, blaming, fault
+from ckpt_callbacks._checkpoints.files import LFS_CAUSE, LFS_POINTER, Bytes, open_file
+from ckpt_callbacks._checkpoints.safetensors_file import read_safetensors
+from ckpt_callbacks._checkpoints.torch_file import LEGACY_MAGIC, read_legacy, read_zip
+from ckpt_callbacks._errors import CheckpointError
+
+_HEAD_BYTES = 32
+_MISTAKES = {
+    LFS_POINTER: LFS_CAUSE,
+    b"<!doctype": "a web page, not a checkpoint; the download probably failed",
+    b"<html": "a web page, not a checkpoint; the download probably failed",
+    b"\x1f\x8b": "a gzip file; unpack it first",
+    b"gguf": "a GGUF file; only safetensors and torch.save files can be read",
+    b"\x89hdf": "an HDF5 file; only safetensors and torch.save files can be read",
+}
+
+
+def read_file(file: Bytes) -> Any:
+    """The file's content as plain data, with a StoredTensor or Unreadable for each tensor."""
+    with blaming(file.path):
+        head = file.read(0, min(file.size, _HEAD_BYTES))
+        if reader := _reader(head):
+            return reader(file)
+    if not head:
+        raise fault(file.path, "the file is empty (0 bytes)")
+    for start, cause in _MISTAKES.items():
+        if head.lstrip().lower().startswith(start):
+            raise fault(file.path, cause)
+    if len(head) <= 8 or not any(head):
+        raise fault(file.path, f"not a checkpoint, or {TRUNCATED}")
+    if head[0] == 0x80 and 2 <= head[1] <= 5:
+        cause = "a plain pickle, not a checkpoint that torch.save wrote"
+        raise fault(file.path, cause, NotWeightsError)
+    raise fault(file.path, "not a checkpoint: neither safetensors nor a torch.save file")
+
+
+def has_known_format(path: str) -> bool:
+    try:
+        file = open_file(path)
+        try:
+            with blaming(path):
+                return _reader(file.read(0, min(file.size, _HEAD_BYTES))) is not None
+        finally:
+            file.close()
+    except CheckpointError:
+        return False
+
+
+def _reader(head: bytes) -> Callable[[Bytes], Any] | None:
+    # First, since a header's length can look like any magic number. Text has no zero bytes.
+    if head[8:9] == b"{" and (0 in head[:8] or not head[:8].isascii()):
+        return read_safetensors
+    if head.startswith(ZIP_MAGIC):
+        return read_zip
+    if head.startswith(b"\x80") and LEGACY_MAGIC in head:
+        return read_legacy
+    return None

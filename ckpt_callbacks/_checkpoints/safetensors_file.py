@@ -1,0 +1,45 @@
+"""safetensors: eight bytes of length, a JSON header, then the values.
+
+Parsed here because the library maps the file, and reads a range only a whole row at a time.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ckpt_callbacks._checkpoints import limits
+from ckpt_callbacks._checkpoints.dtypes import DTYPES
+from ckpt_callbacks._checkpoints.faults import TRUNCATED, FormatError, over_limit
+from ckpt_callbacks._checkpoints.files import Bytes, parse_json
+from ckpt_callbacks._checkpoints.tensors import StridedTensor, Unreadable, whole_numbers
+
+
+def read_safetensors(file: Bytes) -> dict[str, Any]:
+    """The tensors by name, and the header's metadata under ``__metadata__``."""
+    length = int.from_bytes(file.read(0, 8), "little")
+    if length > limits.MAX_HEADER_BYTES:
+        raise over_limit("the size of the header in bytes", limits.MAX_HEADER_BYTES)
+    header = parse_json(file.read(8, length), "the safetensors header")
+    content: dict[str, Any] = {}
+    if metadata := header.pop("__metadata__", None):
+        content["__metadata__"] = metadata
+    if len(header) > limits.MAX_TENSORS:
+        raise over_limit("the number of tensors", limits.MAX_TENSORS)
+
+    position = data_start = 8 + length
+    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        start, stop = (data_start + offset for offset in whole_numbers(entry["data_offsets"]))
+        if start != position or stop < start:
+            raise FormatError(f"the file is damaged: the bytes of {name!r} are out of place")
+        position = stop
+        if (dtype := DTYPES.get(entry["dtype"])) is None:
+            content[name] = Unreadable(f"dtype {entry['dtype']} is not supported")
+            continue
+        tensor = content[name] = StridedTensor(file, start, entry["shape"], dtype)
+        if tensor.numel * dtype.itemsize != stop - start:
+            raise FormatError(f"the file is damaged: the shape of {name!r} does not fit its bytes")
+    if position > file.size:
+        raise FormatError(TRUNCATED)
+    if position < file.size:
+        raise FormatError("the file is damaged: there are bytes after the last tensor")
+    return content

@@ -1,0 +1,115 @@
+"""Reduce whatever a file holds to a tree of its tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+from ckpt_callbacks._checkpoints import limits
+from ckpt_callbacks._checkpoints.faults import over_limit
+from ckpt_callbacks._checkpoints.tensors import StoredTensor, Unreadable
+from ckpt_callbacks._checkpoints.unpickle import Global, Instance, attributes, mapping
+
+Leaf = StoredTensor | Unreadable
+
+
+@dataclass(eq=False)
+class Branch:
+    """A container with at least one tensor somewhere inside."""
+
+    children: dict[str, Branch | Leaf] = field(default_factory=dict)
+    is_module: bool = False  # A pickled nn.Module, or what its state_dict() returned.
+    is_optimizer: bool = False
+    tensors: int = 0
+    name_bytes: int = 0
+    depth: int = 1
+
+    def add(self, name: str, child: Branch | Leaf) -> None:
+        self.children[name] = child
+        inside = child if isinstance(child, Branch) else _ONE_TENSOR
+        # Counted on the way up, since containers that share children multiply their names.
+        self.tensors += inside.tensors
+        self.name_bytes += inside.name_bytes + inside.tensors * (len(name) + 1)
+        self.depth = max(self.depth, inside.depth + 1)
+        if self.tensors > limits.MAX_TENSORS:
+            raise over_limit("the number of tensors", limits.MAX_TENSORS)
+        if self.name_bytes > limits.MAX_HEADER_BYTES:
+            raise over_limit("the size of the tensors' names in bytes", limits.MAX_HEADER_BYTES)
+        if self.depth > limits.MAX_NESTING:
+            raise over_limit("the depth of nesting", limits.MAX_NESTING)
+
+    def flat(self, prefix: str = "") -> Iterator[tuple[str, Leaf]]:
+        for name, child in self.children.items():
+            if isinstance(child, Branch):
+                yield from child.flat(f"{prefix}{name}.")
+            else:
+                yield prefix + name, child
+
+
+_ONE_TENSOR = Branch(tensors=1, depth=0)
+_CONTAINERS = (dict, list, tuple, Instance)
+
+
+def tensor_tree(content: Any) -> Branch:
+    if isinstance(content, Leaf):
+        content = {"tensor": content}
+    return _prune(content, {}, 0) or Branch()
+
+
+def is_optimizer(value: Any) -> bool:
+    keys = mapping(value) or attributes(value)
+    return "param_groups" in keys and "state" in keys
+
+
+def _prune(value: Any, seen: dict[int, Branch | None], depth: int) -> Branch | None:
+    if id(value) in seen:
+        return seen[id(value)]
+    if depth > limits.MAX_NESTING:
+        raise over_limit("the depth of nesting", limits.MAX_NESTING)
+    seen[id(value)] = None  # What a container that holds itself finds there.
+    branch = Branch()
+    for position, (key, child) in enumerate(_children(value)):
+        if isinstance(child, _CONTAINERS):
+            child = _prune(child, seen, depth + 1)
+        if isinstance(child, Branch | StoredTensor | Unreadable):
+            branch.add(str(key if isinstance(key, str | int) else position), child)
+    if not branch.children:
+        return None
+    branch.is_module = "_modules" in attributes(value) or "_metadata" in attributes(value)
+    branch.is_optimizer = is_optimizer(value)
+    seen[id(value)] = branch
+    return branch
+
+
+def _children(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, dict):
+        return value.items()
+    if isinstance(value, list | tuple):
+        return enumerate(value)
+    if not isinstance(value, Instance):
+        return ()
+    fields = attributes(value)
+    if "_modules" in fields:
+        return _module_children(fields)
+    if value.items or value.elements or fields:
+        return (value.items or fields).items() or enumerate(value.elements)
+    if value.maker == Global("collections", "OrderedDict") and value.arguments:
+        return map(tuple, value.arguments[0])  # Python 2 passed the items to the constructor.
+    # A named tuple keeps its fields in its arguments, and a slotted dataclass in its state.
+    return _children(value.state if isinstance(value.state, list | tuple) else value.arguments)
+
+
+def _module_children(fields: dict[Any, Any]) -> Iterable[tuple[Any, Any]]:
+    """The entries that ``state_dict()`` would give."""
+    unsaved = fields.get("_non_persistent_buffers_set") or []
+    if isinstance(unsaved, Instance):  # Below protocol 4, a set is a call with a list.
+        unsaved = unsaved.arguments[0] if unsaved.arguments else []
+    skipped = {name for name in unsaved if isinstance(name, str)}
+    buffers = mapping(fields.get("_buffers")).items()
+    return chain(
+        mapping(fields.get("_parameters")).items(),
+        ((name, buffer) for name, buffer in buffers if name not in skipped),
+        mapping(fields["_modules"]).items(),
+    )

@@ -72,7 +72,9 @@ def _compare_all(folder: str, options: dict[str, Any]) -> tuple[list[Report], li
                 bar((done + share) / (len(saves) - 1))
 
             try:
-                report = series.add(open_checkpoint(saved.path, key=options["key"]), progress)
+                checkpoint = open_checkpoint(saved.path, key=options["key"])
+                checkpoint.step = saved.step  # The listing knows which folders are not steps.
+                report = series.add(checkpoint, progress)
             except CheckpointError as error:
                 bar.clear()
                 console.tell(f"Skipped: {error}")

@@ -88,7 +88,7 @@ RunFolder = Annotated[
 def compare_options(context: typer.Context) -> dict[str, Any]:
     """The keyword arguments of ``compare()``, from those flags that the command has."""
     flags = context.params
-    options = {name: flags[name] for name in ("threshold", "key") if name in flags}
+    options: dict[str, Any] = {"threshold": flags.get("threshold", 0.0), "key": flags["key"]}
     for name in ("ignore", "expect_update", "expect_frozen"):
         options[name] = patterns(flags.get(name))
     options["severity"] = dict(

@@ -140,6 +140,7 @@ class _Inbox:
     def close(self) -> None:
         while self._waiting:
             self._waiting.pop().close()
+        self._arrivals.close()
 
     def _checkpoints(self, idle_seconds: float) -> Iterator[Checkpoint]:
         deadline = time.monotonic() + idle_seconds

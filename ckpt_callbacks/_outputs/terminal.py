@@ -28,6 +28,7 @@ from ckpt_callbacks._outputs.terminal_layout import (
     table,
     verdict,
 )
+from ckpt_callbacks._rules.finding import Finding
 
 Named = tuple[str, TensorFigures]
 
@@ -59,7 +60,7 @@ def report_lines(
     return spaced(
         [
             [*_headline(report), *note_lines(notes)],
-            *(_finding_lines(report, index) for index in range(len(report.findings))),
+            *(_finding_lines(finding, report.step) for finding in report.findings),
             _components(report.components),
             _categories(report, full),
             _largest(ranked),
@@ -67,7 +68,7 @@ def report_lines(
             if full
             else _ranking(f"Top {min(top, len(moved))}", moved[:top], f"of {len(moved):,} changed"),
             detail,
-            _leftovers(report, full),
+            *_leftovers(report, full),
         ]
     )
 
@@ -89,9 +90,10 @@ def _headline(report: Report) -> list[Text]:
         )
     else:
         outcome = "no tensors were compared"
+    sides = {"before": (report.before, report.step_before), "after": (report.after, report.step)}
+    # Weights in memory are labelled only "before" and "after".
     facts = {
-        "before": located(report.before, report.step_before),
-        "after": located(report.after, report.step),
+        key: located("" if label == key else label, step) for key, (label, step) in sides.items()
     }
     if summary.values:
         rate = _marked(percent(summary.value_update_rate), summary.exact)
@@ -103,14 +105,13 @@ def _headline(report: Report) -> list[Text]:
             f"{percent(summary.trainable_fraction)} trainable; the figures cover that part"
         )
     return [
-        Text.assemble(verdict(report.findings), (f": {outcome}", "bold")),
+        verdict(report.findings, outcome),
         *fact_lines(facts),
     ]
 
 
-def _finding_lines(report: Report, index: int) -> list[Text]:
-    finding = report.findings[index]
-    is_earlier = finding.step is not None and finding.step != report.step
+def _finding_lines(finding: Finding, step: int | None) -> list[Text]:
+    is_earlier = finding.step not in (None, step)
     return finding_lines(finding, f"step {finding.step:,}" if is_earlier else "")
 
 
@@ -159,8 +160,8 @@ def _category(
     # Without a threshold, an unchanged tensor's deltas are all 0.
     if not any(tensor.max_delta for tensor in still):
         return [[*counts, *_ranges(moved or still)]]
-    below = [Text("  unchanged", "dim"), *[""] * (len(counts) - 1)]
-    return [[*counts, *_ranges(moved)], [*below, *_ranges(still)]]
+    blanks = [""] * (len(counts) - 1)
+    return [[*counts, *_ranges(moved)], [Text("  unchanged", "dim"), *blanks, *_ranges(still)]]
 
 
 def _ranges(tensors: Sequence[TensorFigures]) -> list[str]:
@@ -230,7 +231,7 @@ def _name(name: str, tensor: TensorFigures) -> Text:
     return text
 
 
-def _leftovers(report: Report, full: bool) -> list[Text]:
+def _leftovers(report: Report, full: bool) -> list[list[Text]]:
     groups = {
         "Unchanged": [] if full else [n for n, t in report.tensors.items() if not t.changed],
         "Only in before": report.only_before,
@@ -239,10 +240,9 @@ def _leftovers(report: Report, full: bool) -> list[Text]:
     # Names that a finding has just listed are not repeated.
     told = set() if full else {name for finding in report.findings for name in finding.names}
     return [
-        line
+        name_lines(title, names, None if full else _MOST_NAME_LINES)
         for title, names in groups.items()
         if not told.issuperset(names)
-        for line in name_lines(title, names, None if full else _MOST_NAME_LINES)
     ]
 
 

@@ -42,11 +42,11 @@ def history_lines(folder: str, reports: Sequence[Report], skipped: int = 0) -> l
         for finding in report.findings:
             sightings.setdefault((finding.rule, finding.severity), []).append((report, finding))
     moved = sum(report.summary.changed > 0 for report in reports)
-    outcome = f": tensors changed in {moved:,} of {counted(len(reports), 'comparison')}"
+    outcome = f"tensors changed in {moved:,} of {counted(len(reports), 'comparison')}"
     if first.step_before is not None and last.step is not None:
         outcome += f", from step {first.step_before:,} to {last.step:,}"
     findings = [seen[0][1] for seen in sightings.values()]
-    headline = [Text.assemble(verdict(findings), (outcome, "bold"))]
+    headline = [verdict(findings, outcome)]
     if skipped:
         headline.append(Text(f"  {counted(skipped, 'checkpoint')} could not be compared", "red"))
     notes = dict.fromkeys(note for report in reports for note in report.notes)

@@ -30,7 +30,7 @@ _LARGEST = 5
 def inventory_lines(inventory: Inventory, *, show: Patterns, full: bool) -> list[Text]:
     summary, tensors = inventory.summary, inventory.tensors
     outcome = (
-        f": {counted(summary.tensors, 'tensor')}, {counted(summary.values, 'value')}, "
+        f"{counted(summary.tensors, 'tensor')}, {counted(summary.values, 'value')}, "
         f"{decimal(summary.bytes)}, "
         + (f"{summary.nonfinite:,} NaN or Inf" if summary.nonfinite else "all finite")
     )
@@ -45,7 +45,7 @@ def inventory_lines(inventory: Inventory, *, show: Patterns, full: bool) -> list
     return spaced(
         [
             [
-                Text.assemble(verdict(inventory.findings), (outcome, "bold")),
+                verdict(inventory.findings, outcome),
                 *fact_lines(facts),
                 *note_lines(inventory.notes),
             ],

@@ -14,7 +14,7 @@ from ckpt_callbacks._rules.finding import Finding
 
 Cell = str | Text
 SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan"}
-_PROSE_WIDTH = 96
+_NOTE_WIDTH = 88
 _GAP = "  "
 
 
@@ -91,12 +91,15 @@ def name_lines(title: str, names: Sequence[str], most: int | None) -> list[Text]
     return [heading(title, f"({len(names):,})"), *map(Text, lines)]
 
 
-def verdict(findings: Iterable[Finding]) -> Text:
-    levels = {finding.severity for finding in findings}
+def verdict(findings: Sequence[Finding], outcome: str) -> Text:
+    """The first line: the gravest level, the rules that reached it, and what was seen."""
     for level in ("error", "warning"):
-        if level in levels:
-            return Text(level.upper(), SEVERITY_STYLES[level])
-    return Text("OK", "bold green")
+        if rules := dict.fromkeys(f.rule for f in findings if f.severity == level):
+            label = f"{level.upper()} ({', '.join(rules)})", SEVERITY_STYLES[level]
+            break
+    else:
+        label = "OK", "bold green"
+    return Text.assemble(label, (f": {outcome}", "bold"))
 
 
 def located(label: str, step: int | None) -> str:
@@ -106,7 +109,7 @@ def located(label: str, step: int | None) -> str:
 
 
 def fact_lines(facts: Mapping[str, str]) -> list[Text]:
-    return [Text.assemble((f"  {label:<8}", "dim"), fact) for label, fact in facts.items() if fact]
+    return [_labelled(label, fact) for label, fact in facts.items() if fact]
 
 
 def finding_lines(finding: Finding, where: str = "") -> list[Text]:
@@ -124,14 +127,14 @@ def finding_lines(finding: Finding, where: str = "") -> list[Text]:
 
 
 def note_lines(notes: Iterable[str]) -> list[Text]:
-    return [
-        Text(line, "dim")
-        for note in notes
-        for line in textwrap.wrap(
-            f"Note: {printable(note)}",
-            _PROSE_WIDTH,
-            subsequent_indent="  ",
-            break_long_words=False,
-            break_on_hyphens=False,
+    lines = []
+    for note in notes:
+        parts = textwrap.wrap(
+            printable(note), _NOTE_WIDTH, break_long_words=False, break_on_hyphens=False
         )
-    ]
+        lines += [_labelled("" if index else "note", part) for index, part in enumerate(parts)]
+    return lines
+
+
+def _labelled(label: str, text: str) -> Text:
+    return Text.assemble((f"  {label:<8}", "dim"), text)

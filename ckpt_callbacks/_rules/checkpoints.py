@@ -150,7 +150,7 @@ def _expected_update(evidence: PairEvidence, shrunk: Collection[str]) -> Iterato
         elif not any(name in evidence.tensors for name in names):
             cause = "The later checkpoint lacks these"
         else:
-            cause = "No weight changed in these"
+            cause = "None of these weights changed"
         yield EXPECTED_UPDATE.finding(
             "error",
             names,

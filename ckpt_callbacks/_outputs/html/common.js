@@ -1,0 +1,137 @@
+// The page's data and what its parts share. The script files are joined into one module.
+
+const $ = (selector) => document.querySelector(selector);
+const readJson = (id) => JSON.parse(document.getElementById(id).textContent);
+
+const run = readJson("run");
+const [NON_FINITE, FLAGGED, IDLE, FROZEN, MOVING] = run.states.keys();
+const MEANINGS = {
+  "non-finite": "holds NaN or Inf",
+  flagged: "changed wrongly",
+  idle: "barely moving",
+  frozen: "unchanged",
+};
+
+/** The only way in which text enters the page, so a name can never become markup. */
+function fill(node, attributes, children) {
+  for (const [key, value] of Object.entries(attributes)) {
+    if (key.startsWith("on")) node[key] = value;
+    else if (key.startsWith("--")) node.style.setProperty(key, value);
+    else if (value != null) node.setAttribute(key, value);
+  }
+  node.append(...children.flat().filter((child) => child != null && child !== false));
+  return node;
+}
+
+const html = (tag, attributes = {}, ...children) =>
+  fill(document.createElement(tag), attributes, children);
+
+const svg = (tag, attributes = {}, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
+const grouped = (count) => count.toLocaleString("en-US");
+const word = (column, row) => column.words[column.codes[row]];
+const about = (estimated, text) => (estimated && text !== "–" ? `≈ ${text}` : text);
+
+function number(value) {
+  if (value == null) return "–";
+  if (value === 0 || (value >= 0.1 && value < 999)) return String(Number(value.toPrecision(3)));
+  return value.toExponential(1).replace("+", "");
+}
+
+function percent(share) {
+  if (share == null) return "–";
+  if (share > 0 && share < 0.001) return "<0.1%";
+  if (share > 0.999 && share < 1) return ">99.9%";
+  return `${Number((share * 100).toFixed(1))}%`;
+}
+
+const FIGURES = {
+  relative_update: {
+    title: "Relative update",
+    help: "Norm of the change over norm of the earlier weights",
+    format: number,
+  },
+  max_delta: { title: "Max delta", help: "Largest change of any value", format: number },
+  mean_delta: { title: "Mean delta", help: "Mean absolute change", format: number },
+  value_update_rate: {
+    title: "Values changed",
+    help: "Share of the values that changed",
+    format: percent,
+  },
+  update_rate: {
+    title: "Tensors changed",
+    help: "Share of the tensors that changed",
+    format: percent,
+  },
+  cosine: {
+    title: "Cosine",
+    help: "Between the change and the earlier weights; near -1 means weight decay alone",
+    format: (value) => (value == null ? "–" : value.toFixed(3)),
+  },
+  max_abs_after: { title: "Max size", help: "Largest magnitude afterwards", format: number },
+};
+
+const power10 = (power) => (power >= -1 && power <= 2 ? String(10 ** power) : `1e${power}`);
+
+/** The whole powers of ten that span the positive values, at least `decades` apart. */
+function decadesOf(values, decades) {
+  const logs = values.filter((value) => value > 0).map(Math.log10);
+  if (!logs.length) return [-decades, 0];
+  const high = Math.ceil(logs.reduce((a, b) => Math.max(a, b)));
+  const low = Math.floor(logs.reduce((a, b) => Math.min(a, b)));
+  return [Math.min(low, high - decades), high];
+}
+
+/** The tensors of one comparison, parsed only when it is shown. */
+function readTensors(comparison) {
+  const data = readJson(`comparison-${comparison}`);
+  return data.tensor.map((id, row) => {
+    const tensor = {
+      id,
+      name: run.names[id],
+      kind: word(run.kind, id),
+      category: word(run.category, id),
+      layer: run.layer.codes[id],
+      state: data.state[row],
+      why: word(data.why, row),
+      shape: word(data.shape, row),
+      dtype: word(data.dtype, row),
+      values: data.values[row],
+      estimated: data.estimated[row],
+      lastMoving: data.last_moving[row],
+    };
+    for (const key in data.figures) tensor[key] = data.figures[key][row];
+    return tensor;
+  });
+}
+
+function countStates(tensors) {
+  const counts = run.states.map(() => 0);
+  for (const tensor of tensors) counts[tensor.state] += 1;
+  return counts;
+}
+
+const stateBadge = (state, text = run.states[state]) =>
+  html("span", { "data-state": run.states[state] }, text);
+
+function showTip(anchor, ...content) {
+  const tip = $("#tip");
+  tip.replaceChildren(...content.flat().filter(Boolean));
+  tip.hidden = false;
+  const { clientWidth, clientHeight } = document.documentElement;
+  const { offsetWidth, offsetHeight } = tip;
+  const fitsBelow = anchor.bottom + offsetHeight + 12 < clientHeight;
+  const top = fitsBelow ? anchor.bottom + 6 : Math.max(anchor.top - offsetHeight - 6, 0);
+  tip.style.left = `${clamp(anchor.left, 8, clientWidth - offsetWidth - 8) + scrollX}px`;
+  tip.style.top = `${top + scrollY}px`;
+}
+
+function hideTip() {
+  $("#tip").hidden = true;
+  $("#tip").style.left = 0;
+}
+
+const tipTable = (rows) =>
+  html("table", {}, rows.map((row) => html("tr", {}, row.map((cell) => html("td", {}, cell)))));

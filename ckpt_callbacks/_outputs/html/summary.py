@@ -1,0 +1,98 @@
+"""The words at the top of a report, and its table of categories."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from ckpt_callbacks._diff.text import counted
+from ckpt_callbacks._outputs.html.run import Cause, Run
+from ckpt_callbacks._outputs.html.states import State
+
+if TYPE_CHECKING:
+    from ckpt_callbacks._diff.figures import GroupFigures
+
+_MOST_RULES_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Verdict:
+    level: str  # "error", "warning", "info" or "ok"
+    title: str
+
+
+@dataclass(frozen=True)
+class CategoryRow:
+    name: str
+    figures: GroupFigures
+    states: Counter[int]
+
+
+def verdict(run: Run) -> Verdict:
+    grave = [cause.first for cause in run.causes if cause.first.reaches("warning")]
+    if grave:
+        levels = Counter(finding.severity for finding in grave)
+        rules = list(dict.fromkeys(finding.rule for finding in grave))
+        more = " and more" if len(rules) > _MOST_RULES_NAMED else ""
+        counts = " and ".join(counted(count, level) for level, count in levels.items())
+        return Verdict(grave[0].severity, f"{counts}: {', '.join(rules[:_MOST_RULES_NAMED])}{more}")
+    # With its rules switched off a broken run has no findings, and still must not look healthy.
+    if not run.reports:
+        return Verdict("info", "Nothing to compare: a history needs two checkpoints")
+    last = run.reports[-1]
+    if non_finite := int((run.states[-1] == State.NON_FINITE).sum()):
+        return Verdict("info", f"No findings, but NaN or Inf in {counted(non_finite, 'tensor')}")
+    if not last.summary.changed:
+        return Verdict("info", "No tensor changed")
+    if not (run.states[-1] == State.MOVING).any():
+        return Verdict("info", "No findings, but no tensor is clearly moving")
+    return Verdict("ok", "The weights are updating")
+
+
+def category_rows(run: Run, index: int) -> list[CategoryRow]:
+    """``all`` first, then the report's categories."""
+    report = run.reports[index]
+    states = run.states[index, run.columns(report)].tolist()
+    tallies: dict[str, Counter[int]] = defaultdict(Counter)
+    for tensor, state in zip(report.tensors.values(), states, strict=True):
+        tallies[tensor.category][state] += 1
+    return [
+        CategoryRow("all", report.summary, Counter(states)),
+        *(CategoryRow(name, group, tallies[name]) for name, group in report.categories.items()),
+    ]
+
+
+def when(run: Run, cause: Cause) -> str:
+    first, last = cause.seen_in[0], cause.seen_in[-1]
+    if first == last:
+        return f"at {run.labels[first]}"
+    share = f"{len(cause.seen_in):,} of {len(run.reports):,} comparisons"
+    return f"from {run.labels[first]} to {run.labels[last]}, in {share}"
+
+
+def paragraphs(message: str) -> list[tuple[bool, list[str]]]:
+    """A message's runs of lines, each with whether it is code: names and code are indented."""
+    runs = groupby(message.split("\n"), key=lambda line: line.startswith(" "))
+    return [(code, list(lines)) for code, lines in runs]
+
+
+def number(value: float | None) -> str:
+    if value is None or not math.isfinite(value):
+        return "\N{EN DASH}"
+    if value == 0 or 0.1 <= value < 999:
+        return f"{value:.3g}"
+    mantissa, exponent = f"{value:.1e}".split("e")
+    return f"{mantissa}e{int(exponent)}"
+
+
+def percent(share: float | None) -> str:
+    if share is None:
+        return "\N{EN DASH}"
+    if 0 < share < 0.001:
+        return "<0.1%"
+    if 0.999 < share < 1:
+        return ">99.9%"
+    return f"{share * 100:.1f}".removesuffix(".0") + "%"

@@ -41,6 +41,7 @@ _ROLES = {
     "norm": _words(
         r"[a-z]*norm(?:s|ali[sz]ation|ali[sz]er)?|ln|bn|gn|ada_?ln|running_(?:mean|var)"
     ),
+    "moe": _MOE,
     "attention": _words(
         r"[a-z]*(?:attn|attentions?)|att|mha|w?qkv|[qkvo]_(?:proj|lin)|to_[qkv]|^w[qkv]$"
         r"|^(?:query|key|value)$|in_proj_(?:weight|bias)"
@@ -65,7 +66,7 @@ _LINEAR = _words(r"linears?|fc|dense|proj|projection|projector|(?:weight|bias)_(
 
 def kind_of(name: str, module: nn.Module | None = None) -> str:
     """The kind of a tensor, by its name and then by the type of the module that owns it."""
-    by_type = "other" if module is None else _kind_of_class(type(module))
+    by_type = "other" if module is None else _kind_of_class(type(module).__mro__)
     return _kind(re.sub(r"\d+", "0", name), by_type)
 
 
@@ -109,14 +110,12 @@ def _role(segment: str) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def _kind_of_class(cls: type) -> str:
-    for base in cls.__mro__:
+def _kind_of_class(lineage: tuple[type, ...]) -> str:
+    for base in lineage:
         name = _snake_case(re.sub(r"\d+", "0", base.__name__))
         # transformers' Conv1D is a linear layer with its weight transposed.
         if base.__name__ in ("Conv1D", "Bilinear", "RNNBase", "RNNCellBase") or "linear" in name:
             return "linear"
-        if _MOE.search(name):
-            return "moe"
         if role := _role(name):
             return role
     return "other"

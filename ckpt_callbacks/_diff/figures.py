@@ -176,27 +176,25 @@ def group_figures(rows: Totals, tensors: Sequence[TensorFigures]) -> GroupFigure
 
 
 def _value_figures(totals: list[float]) -> dict[str, Any]:
-    compared = totals[Total.FINITE_BOTH]
-    finite_before, finite_after = totals[Total.FINITE_BEFORE], totals[Total.FINITE_AFTER]
-    max_delta = totals[Total.MAX_DELTA]
-    delta_norm, before_norm = (
-        _norm(totals[Total.SQUARED_DELTA]),
-        _norm(totals[Total.SQUARED_BEFORE]),
-    )
-    cosine = _ratio(totals[Total.DELTA_DOT_BEFORE], delta_norm * before_norm)
+    # In the order of Total. Unpacked, since this runs for every tensor and enum look-ups are slow.
+    values, _, changed, nonfinite_before, nonfinite_after, finite_before, finite_after = totals[:7]
+    abs_before, abs_after, finite_both, abs_delta, squared_delta, squared_before = totals[7:13]
+    dot, max_delta, max_before, max_after = totals[13:]
+    delta_norm, before_norm = _norm(squared_delta), _norm(squared_before)
+    cosine = _ratio(dot, delta_norm * before_norm)
     return {
-        "values": round(totals[Total.VALUES]),
-        "value_update_rate": _ratio(totals[Total.CHANGED], totals[Total.VALUES]),
-        "max_delta": max_delta if compared else None,
-        "mean_delta": _ratio(totals[Total.ABS_DELTA], compared),
+        "values": round(values),
+        "value_update_rate": _ratio(changed, values),
+        "max_delta": max_delta if finite_both else None,
+        "mean_delta": _ratio(abs_delta, finite_both),
         "relative_update": _ratio(delta_norm if max_delta else 0.0, before_norm),
         "cosine": None if cosine is None else min(1.0, max(-1.0, cosine)),
-        "nonfinite_before": round(totals[Total.NONFINITE_BEFORE]),
-        "nonfinite_after": round(totals[Total.NONFINITE_AFTER]),
-        "mean_abs_before": _ratio(totals[Total.ABS_BEFORE], finite_before),
-        "mean_abs_after": _ratio(totals[Total.ABS_AFTER], finite_after),
-        "max_abs_before": totals[Total.MAX_BEFORE] if finite_before else None,
-        "max_abs_after": totals[Total.MAX_AFTER] if finite_after else None,
+        "nonfinite_before": round(nonfinite_before),
+        "nonfinite_after": round(nonfinite_after),
+        "mean_abs_before": _ratio(abs_before, finite_before),
+        "mean_abs_after": _ratio(abs_after, finite_after),
+        "max_abs_before": max_before if finite_before else None,
+        "max_abs_after": max_after if finite_after else None,
     }
 
 

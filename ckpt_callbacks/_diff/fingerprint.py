@@ -17,14 +17,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ckpt_callbacks._diff import fused
 from ckpt_callbacks._diff.pieces import (
     Piece,
     batches,
     chunk_size,
     gather,
+    grouped,
     readable,
     segments_of,
     undisturbed,
+    whole_pieces,
 )
 
 SEGMENT = 8192
@@ -37,6 +40,8 @@ _FLOATS = {
     torch.float32: (torch.int32, 0x7F80 << 16),
     torch.float64: (torch.int64, 0x7FF0 << 48),
 }
+# Segments (owner, start, stop), and for each its keyed sum and its count of non-finite values.
+_Sums = tuple[NDArray[np.int64], NDArray[np.int64]]
 
 
 class Fingerprint(NamedTuple):
@@ -48,13 +53,11 @@ def fingerprint(tensors: Sequence[Tensor]) -> list[Fingerprint]:
     """Fingerprints of the values in row-major order. Waits for each device once."""
     with undisturbed():
         tensors = [readable(tensor) for tensor in tensors]
-        sizes = [tensor.numel() for tensor in tensors]
-        by_device: dict[torch.device, list[Piece]] = {}
-        for owner, tensor in enumerate(tensors):
-            if sizes[owner]:
-                by_device.setdefault(tensor.device, []).append(Piece(owner, 0, sizes[owner]))
-        parts = [_sum_segments(tensors, pieces, device) for device, pieces in by_device.items()]
+        parts, rest = _fused_sums(tensors, whole_pieces(tensors))
+        for device, local in grouped(rest, lambda owner: tensors[owner].device).items():
+            parts.append(_torch_sums(tensors, local, device))
 
+    sizes = [tensor.numel() for tensor in tensors]
     digests = _scramble(np.array(sizes, dtype=np.uint64))
     nonfinite = np.zeros(len(sizes), dtype=np.int64)
     for segments, sums in parts:
@@ -78,10 +81,23 @@ def _keys() -> NDArray[np.int32]:
     return np.array(list(dict.fromkeys(key | 1 for key in drawn.tolist()))[:SEGMENT], np.int32)
 
 
-def _sum_segments(
-    tensors: Sequence[Tensor], pieces: list[Piece], device: torch.device
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The segments of these pieces, and for each its keyed sum and its non-finite count."""
+def _fused_sums(tensors: Sequence[Tensor], pieces: list[Piece]) -> tuple[list[_Sums], list[Piece]]:
+    """The sums that numba can take, and the pieces that are left."""
+    by_dtype = grouped(pieces, lambda i: tensors[i].dtype if fused.accepts(tensors[i]) else None)
+    parts, rest = [], by_dtype.pop(None, [])
+    if not fused.worthwhile(sum(piece.stop for group in by_dtype.values() for piece in group)):
+        return [], pieces
+    for group in by_dtype.values():
+        segments = segments_of(group, SEGMENT)
+        _, infinity = _FLOATS[tensors[group[0].owner].dtype]
+        if (sums := fused.keyed_sums(tensors, segments, _keys(), infinity)) is None:
+            rest += group
+        else:
+            parts.append((segments, sums))
+    return parts, rest
+
+
+def _torch_sums(tensors: Sequence[Tensor], pieces: list[Piece], device: torch.device) -> _Sums:
     # Whole segments and each tensor's shorter last one go into different batches.
     cut = []
     for owner, _, stop in pieces:

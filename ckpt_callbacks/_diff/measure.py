@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ckpt_callbacks._diff import quick
+from ckpt_callbacks._diff import fused, quick
 from ckpt_callbacks._diff.careful import careful_totals
 from ckpt_callbacks._diff.figures import Total, Totals, merge_by_owner
 from ckpt_callbacks._diff.fused import expect_work as expect_work
@@ -20,8 +20,11 @@ from ckpt_callbacks._diff.pieces import (
     chunk_size,
     flat_range,
     gather,
+    grouped,
     readable,
+    segments_of,
     undisturbed,
+    whole_pieces,
 )
 
 # The float64 pass holds many wide temporaries, so it takes this fraction of a chunk at a time.
@@ -39,9 +42,9 @@ def measure(
     with undisturbed():
         work = _Work(threshold)
         for before, after in pairs:
-            work.add(readable(before), readable(after), refresh)
-        pieces = [Piece(owner, 0, after.numel()) for owner, after in enumerate(work.afters)]
-        for device, local in work.by_device(pieces):
+            work.add(before, after, refresh)
+        pieces = work.fused_pass(whole_pieces(work.afters), refresh)
+        for device, local in grouped(pieces, lambda owner: work.afters[owner].device).items():
             work.careful_pass(work.quick_pass(local, device), device)
             if refresh:
                 work.refresh(local, device)
@@ -57,6 +60,9 @@ class _Work:
     owners: list[NDArray[np.int64]] = field(default_factory=list)
 
     def add(self, before: Tensor, after: Tensor, refresh: bool) -> None:
+        if refresh and (before.layout != torch.strided or before.is_quantized):
+            raise ValueError("refresh needs a plain, dense earlier tensor")
+        before, after = readable(before), readable(after)
         if before.numel() != after.numel():
             raise ValueError(
                 f"cannot pair {before.numel():,} values with {after.numel():,}: "
@@ -64,30 +70,30 @@ class _Work:
             )
         if refresh and not (before.is_contiguous() and before.dtype == after.dtype):
             raise ValueError("refresh needs a contiguous earlier tensor of the later one's dtype")
-        if not after.is_contiguous() and (before.shape, before.stride()) == (
-            after.shape,
-            after.stride(),
-        ):
-            # Laid out alike, as with channels_last: no total depends on the order of the values.
+        if not after.is_contiguous() and before.shape == after.shape and not refresh:
+            # No total depends on the order of the values, so follow the one in memory.
             order = sorted(range(after.dim()), key=after.stride, reverse=True)
             before, after = before.permute(order), after.permute(order)
         self.befores.append(before)
         self.afters.append(after)
 
-    def by_device(self, pieces: list[Piece]) -> Iterator[tuple[torch.device, list[Piece]]]:
-        groups: dict[torch.device, list[Piece]] = {}
-        for piece in pieces:
-            groups.setdefault(self.afters[piece.owner].device, []).append(piece)
-        return iter(groups.items())
+    def fused_pass(self, pieces: list[Piece], refresh: bool) -> list[Piece]:
+        """Measure and refresh what numba can, and return the rest."""
+        by_dtype = grouped(pieces, self._fused_dtype)
+        rest = by_dtype.pop(None, [])
+        if not fused.worthwhile(sum(piece.stop for group in by_dtype.values() for piece in group)):
+            return pieces
+        threshold = quick.rounded_threshold(self.threshold)
+        for group in by_dtype.values():
+            segments = segments_of(group, fused.SEGMENT)
+            rows = fused.totals(self.befores, self.afters, segments, threshold, refresh)
+            rest += group if rows is None else self._keep_tame(rows, segments)
+        return rest
 
     def quick_pass(self, pieces: list[Piece], device: torch.device) -> list[Piece]:
         """Measure in float32, and return the pieces for which that is not enough."""
-        narrow: list[Piece] = []
-        wide: list[Piece] = []
-        for piece in pieces:
-            before, after = self.befores[piece.owner], self.afters[piece.owner]
-            fits = quick.fits_float32(before.dtype) and quick.fits_float32(after.dtype)
-            (narrow if fits else wide).append(piece)
+        by_fit = grouped(pieces, self._fits_float32)
+        narrow, wide = by_fit.get(True, []), by_fit.get(False, [])
         plan = batches(narrow, chunk_size(device), self._likeness)
         if not plan:
             return wide
@@ -139,6 +145,15 @@ class _Work:
         self.rows.append(rows[tame])
         self.owners.append(owners[tame])
         return [Piece(*piece) for piece in pieces[~tame].tolist()]
+
+    def _fused_dtype(self, owner: int) -> torch.dtype | None:
+        before, after = self.befores[owner], self.afters[owner]
+        fits = before.dtype == after.dtype and fused.accepts(before) and fused.accepts(after)
+        return after.dtype if fits else None
+
+    def _fits_float32(self, owner: int) -> bool:
+        dtypes = self.befores[owner].dtype, self.afters[owner].dtype
+        return all(dtype == torch.float32 or dtype.itemsize <= 2 for dtype in dtypes)
 
     def _likeness(self, owner: int) -> tuple[torch.dtype, torch.dtype, torch.device]:
         before = self.befores[owner]

@@ -6,8 +6,7 @@ import difflib
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckpt_callbacks._diff.text import printable
 
@@ -73,11 +72,11 @@ class Patterns:
         return f"Patterns({self._given!r})"
 
 
-def _as_list(value: object, option: str) -> list[Pattern]:
+def _as_list(value: Any, option: str) -> list[Pattern]:
     if value is None:
         return []
     several = isinstance(value, Iterable) and not isinstance(value, str | bytes | dict)
-    items = list(value) if several else [value]  # type: ignore[call-overload]
+    items = list(value) if several else [value]
     for item in items:
         if not isinstance(item.pattern if isinstance(item, re.Pattern) else item, str):
             raise TypeError(
@@ -115,7 +114,6 @@ def strip_wrappers(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPER_SEGMENTS)
 
 
-@lru_cache(maxsize=1024)
 def _wrapped_attribute(cls: type) -> str | None:
     return next((_WRAPPERS[b.__name__] for b in cls.__mro__ if b.__name__ in _WRAPPERS), None)
 
@@ -146,7 +144,8 @@ def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 def locate(model: nn.Module, key: str) -> tuple[str, nn.Module]:
     """A state dict key's name without wrappers, and the module that owns its tensor."""
-    rest, kept = key.split("."), []
+    rest = key.split(".")
+    kept: list[str] = []
     while True:
         model, added = _unwrap(model)
         for segment in added:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
+from itertools import chain
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+_Key = TypeVar("_Key")
 
 _CPU_CHUNK = 1 << 17  # the scratch for this many values stays in cache
 _ACCELERATOR_CHUNK = 1 << 21  # enough work to hide a kernel launch
@@ -92,9 +95,23 @@ def chunk_size(device: torch.device) -> int:
     return _CPU_CHUNK if device.type == "cpu" else _ACCELERATOR_CHUNK
 
 
-def segments_of(pieces: Sequence[Piece] | NDArray[np.int64], size: int) -> NDArray[np.int64]:
+def whole_pieces(tensors: Sequence[Tensor]) -> list[Piece]:
+    """A piece for each tensor that has values."""
+    sizes = map(Tensor.numel, tensors)
+    return [Piece(owner, 0, size) for owner, size in enumerate(sizes) if size]
+
+
+def grouped(pieces: Sequence[Piece], key: Callable[[int], _Key]) -> dict[_Key, list[Piece]]:
+    """The pieces, grouped by a function of their owner."""
+    groups: dict[_Key, list[Piece]] = {}
+    for piece in pieces:
+        groups.setdefault(key(piece.owner), []).append(piece)
+    return groups
+
+
+def segments_of(pieces: Sequence[Piece], size: int) -> NDArray[np.int64]:
     """The pieces cut into runs of at most ``size`` values, as rows of owner, start and stop."""
-    table = np.array(pieces, dtype=np.int64).reshape(-1, 3)
+    table = np.fromiter(chain.from_iterable(pieces), np.int64).reshape(-1, 3)
     counts = -((table[:, 1] - table[:, 2]) // size)
     table = table.repeat(counts, axis=0)
     table[:, 1] += size * (np.arange(len(table)) - (counts.cumsum() - counts).repeat(counts))
@@ -139,8 +156,8 @@ def flat_range(tensor: Tensor, start: int, stop: int) -> Tensor:
 def gather(tensors: Sequence[Tensor], batch: list[Piece], device: torch.device) -> Tensor:
     """A batch's values on ``device``, a row for each piece. The result may alias its source."""
     rows = [flat_range(tensors[owner], start, stop) for owner, start, stop in batch]
-    if rows[0].device != device:
-        # Only a copy to an accelerator is ordered before the work that reads it.
-        rows = [row.to(device, non_blocking=rows[0].is_cpu) for row in rows]
+    if rows[0].is_cpu and device.type != "cpu":
+        # Row by row: stacking on the host first would lose the pinned memory.
+        rows = [row.to(device, non_blocking=True) for row in rows]
     stacked = torch.stack(rows) if len(rows) > 1 else rows[0].unsqueeze(0)
-    return stacked.resolve_conj().resolve_neg()
+    return stacked.to(device).resolve_conj().resolve_neg()

@@ -17,10 +17,6 @@ TAME_LEAST, TAME_MOST = 2.0**-45, 2.0**45
 _COUNTS = [Total.VALUES, Total.FINITE_BEFORE, Total.FINITE_AFTER, Total.FINITE_BOTH]
 
 
-def fits_float32(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize <= 4
-
-
 def rounded_threshold(threshold: float) -> float:
     """The threshold in float32, kept finite. One that rounds to 0 is below every float32 delta."""
     return float(np.float32(min(threshold, 2 * TAME_MOST)))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -14,43 +16,57 @@ def careful_totals(before: Tensor, after: Tensor, threshold: float) -> Tensor:
     """A row of totals for each row of two 2-D tensors, computed without waiting for the device."""
     old, old_rest = _widened(before)
     new, new_rest = _widened(after)
-    delta = (new - old) + (new_rest - old_rest)
-    old, new = old + old_rest, new + new_rest
+    delta = new - old
+    if old_rest is not None:
+        delta, old = delta - old_rest, old + old_rest
+    if new_rest is not None:
+        delta, new = delta + new_rest, new + new_rest
 
-    old_finite, new_finite = old.isfinite(), new.isfinite()
+    old_size, new_size = old.abs(), new.abs()
+    old_finite, new_finite = old_size < math.inf, new_size < math.inf
     both = old_finite & new_finite
-    nonfinite_change = ~both & ~_same(old, new)
-    old_size, new_size = old.abs().where(old_finite, 0), new.abs().where(new_finite, 0)
+    nonfinite_changes = _count(~(both | _same(old, new)))
     delta, old = delta.where(both, 0), old.where(both, 0)
     distance = delta.abs()
+    old_size.nan_to_num_(0, 0)
+    new_size.nan_to_num_(0, 0)
 
-    summed = {
-        Total.VALUES: torch.ones_like(both),
-        Total.DIFFERENT: (distance > 0) | nonfinite_change,
-        Total.CHANGED: (distance > threshold) | nonfinite_change,
-        Total.NONFINITE_BEFORE: ~old_finite,
-        Total.NONFINITE_AFTER: ~new_finite,
-        Total.FINITE_BEFORE: old_finite,
-        Total.FINITE_AFTER: new_finite,
-        Total.FINITE_BOTH: both,
-        Total.ABS_BEFORE: old_size,
-        Total.ABS_AFTER: new_size,
-        Total.ABS_DELTA: distance,
+    finite_before, finite_after = _count(old_finite), _count(new_finite)
+    values = torch.full_like(finite_before, before.shape[1])
+    columns = {
+        Total.VALUES: values,
+        Total.DIFFERENT: _count(distance > 0) + nonfinite_changes,
+        Total.CHANGED: _count(distance > threshold) + nonfinite_changes,
+        Total.NONFINITE_BEFORE: values - finite_before,
+        Total.NONFINITE_AFTER: values - finite_after,
+        Total.FINITE_BEFORE: finite_before,
+        Total.FINITE_AFTER: finite_after,
+        Total.ABS_BEFORE: old_size.sum(1),
+        Total.ABS_AFTER: new_size.sum(1),
+        Total.FINITE_BOTH: _count(both),
+        Total.ABS_DELTA: distance.sum(1),
+        Total.SQUARED_DELTA: _dot(distance, distance),
+        Total.SQUARED_BEFORE: _dot(old, old),
+        Total.DELTA_DOT_BEFORE: _dot(delta, old),
+        Total.MAX_DELTA: distance.amax(1),
+        Total.MAX_BEFORE: old_size.amax(1),
+        Total.MAX_AFTER: new_size.amax(1),
     }
-    columns = {total: values.sum(1).double() for total, values in summed.items()}
-    columns[Total.SQUARED_DELTA] = distance.square().sum(1)
-    columns[Total.SQUARED_BEFORE] = old.abs().square().sum(1)
-    columns[Total.DELTA_DOT_BEFORE] = (delta * old.conj()).real.sum(1)
-    columns[Total.MAX_DELTA] = distance.amax(1)
-    columns[Total.MAX_BEFORE] = old_size.amax(1)
-    columns[Total.MAX_AFTER] = new_size.amax(1)
     return torch.stack([columns[total] for total in Total], dim=1)
 
 
-def _widened(values: Tensor) -> tuple[Tensor, Tensor | float]:
+def _count(mask: Tensor) -> Tensor:
+    return mask.view(torch.uint8).sum(1, dtype=torch.int32).double()
+
+
+def _dot(left: Tensor, right: Tensor) -> Tensor:
+    return (left * right.conj()).real.sum(1)
+
+
+def _widened(values: Tensor) -> tuple[Tensor, Tensor | None]:
     """Two parts that add up to the values exactly: 64-bit integers do not fit one float64."""
     if values.dtype not in (torch.int64, torch.uint64):
-        return values.to(torch.complex128 if values.is_complex() else torch.float64), 0.0
+        return values.to(torch.complex128 if values.is_complex() else torch.float64), None
     bits = values.view(torch.int64)
     # The high part is rounded towards zero, so that small integers are all in the low part.
     low = bits & _LOW_HALF if values.dtype == torch.uint64 else bits.fmod(_LOW_HALF + 1)

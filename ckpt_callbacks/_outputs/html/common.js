@@ -3,6 +3,7 @@
 const $ = (selector) => document.querySelector(selector);
 const readJson = (id) => JSON.parse(document.getElementById(id).textContent);
 
+const SVG_NAMESPACE = $("#namespace").namespaceURI;
 const run = readJson("run");
 const [NON_FINITE, FLAGGED, IDLE, FROZEN, MOVING] = run.states.keys();
 const MEANINGS = {
@@ -27,24 +28,23 @@ const html = (tag, attributes = {}, ...children) =>
   fill(document.createElement(tag), attributes, children);
 
 const svg = (tag, attributes = {}, ...children) =>
-  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+  fill(document.createElementNS(SVG_NAMESPACE, tag), attributes, children);
 
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const grouped = (count) => count.toLocaleString("en-US");
 const word = (column, row) => column.words[column.codes[row]];
-const about = (estimated, text) => (estimated && text !== "–" ? `≈ ${text}` : text);
+const about = (estimated, text) => (estimated && text !== "-" ? `≈ ${text}` : text);
 
+// Figures read as they do in the terminal.
 function number(value) {
-  if (value == null) return "–";
-  if (value === 0 || (value >= 0.1 && value < 999)) return String(Number(value.toPrecision(3)));
-  return value.toExponential(1).replace("+", "");
+  if (value == null) return "-";
+  return value === 0 ? "0" : value.toExponential(2).replace(/[+-](?=\d$)/, "$&0");
 }
 
 function percent(share) {
-  if (share == null) return "–";
-  if (share > 0 && share < 0.001) return "<0.1%";
-  if (share > 0.999 && share < 1) return ">99.9%";
-  return `${Number((share * 100).toFixed(1))}%`;
+  if (share == null) return "-";
+  if (share === 0 || share === 1) return `${share * 100}%`;
+  return share < 0.001 ? "<0.1%" : share > 0.999 ? ">99.9%" : `${(share * 100).toFixed(1)}%`;
 }
 
 const FIGURES = {
@@ -68,20 +68,20 @@ const FIGURES = {
   cosine: {
     title: "Cosine",
     help: "Between the change and the earlier weights; near -1 means weight decay alone",
-    format: (value) => (value == null ? "–" : value.toFixed(3)),
+    format: (value) => (value == null ? "-" : value.toFixed(3)),
   },
   max_abs_after: { title: "Max size", help: "Largest magnitude afterwards", format: number },
 };
 
-const power10 = (power) => (power >= -1 && power <= 2 ? String(10 ** power) : `1e${power}`);
+const power10 = (power) => (power ? `1e${power}` : "1");
 
-/** The whole powers of ten that span the positive values, at least `decades` apart. */
-function decadesOf(values, decades) {
+/** The powers of ten around the positive values. Two decades at least, or noise looks large. */
+function decadesOf(values) {
   const logs = values.filter((value) => value > 0).map(Math.log10);
-  if (!logs.length) return [-decades, 0];
+  if (!logs.length) return [-2, 0];
   const high = Math.ceil(logs.reduce((a, b) => Math.max(a, b)));
   const low = Math.floor(logs.reduce((a, b) => Math.min(a, b)));
-  return [Math.min(low, high - decades), high];
+  return [Math.min(low, high - 2), high];
 }
 
 /** The tensors of one comparison, parsed only when it is shown. */
@@ -134,4 +134,14 @@ function hideTip() {
 }
 
 const tipTable = (rows) =>
-  html("table", {}, rows.map((row) => html("tr", {}, row.map((cell) => html("td", {}, cell)))));
+  html(
+    "table",
+    {},
+    rows.map((row) =>
+      html(
+        "tr",
+        {},
+        row.map((cell) => html("td", {}, cell)),
+      ),
+    ),
+  );

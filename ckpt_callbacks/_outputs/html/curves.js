@@ -36,7 +36,10 @@ function curveNode(index, points) {
 }
 
 function curveKey(index) {
-  const line = curveNode(index, [[0, 6], [28, 6]]);
+  const line = curveNode(index, [
+    [0, 6],
+    [28, 6],
+  ]);
   line.lastChild.setAttribute("d", index ? `M14,6${MARKERS[index % MARKERS.length]}` : "");
   return svg("svg", { width: 28, height: 12, "aria-hidden": true }, line);
 }
@@ -46,9 +49,9 @@ function verticalAxis(figure) {
   const { top, bottom, zeroBand } = PLOT;
   if (FIGURES[figure].format === percent) {
     const y = (share) => bottom - share * (bottom - top);
-    return { y, ticks: [0, 0.25, 0.5, 0.75, 1].map((share) => [y(share), percent(share)]) };
+    return { y, ticks: [0, 25, 50, 75, 100].map((tick) => [y(tick / 100), `${tick}%`]) };
   }
-  const [low, high] = decadesOf(run.history.curves.flatMap((curve) => curve[figure]), 1);
+  const [low, high] = decadesOf(run.history.curves.flatMap((curve) => curve[figure]));
   const place = (power) => top + ((high - power) / (high - low)) * (bottom - zeroBand - top);
   const ticks = [[bottom, "0"]];
   for (let power = high; power >= low; power -= Math.ceil((high - low) / 5)) {
@@ -63,7 +66,8 @@ function horizontalAxis(width) {
   const places = steps ?? run.labels.map((_, index) => index + 1);
   const [first, last] = [places[0], places.at(-1)];
   const [left, right] = [PLOT.left + 8, width - PLOT.right - 8];
-  const x = (place) => left + (last > first ? (place - first) / (last - first) : 0.5) * (right - left);
+  const x = (place) =>
+    left + (last > first ? (place - first) / (last - first) : 0.5) * (right - left);
   const rough = Math.max((last - first) / Math.max(width / 90, 2), 1);
   const unit = 10 ** Math.floor(Math.log10(rough));
   const gap = unit * [1, 2, 5, 10].find((multiple) => multiple * unit >= rough);
@@ -98,7 +102,10 @@ function drawChart(holder, figure, shown, onPick) {
   const curves = run.history.curves.map((curve, index) => {
     if (soloCurve != null && soloCurve !== index) return null;
     const point = (value, at) => [xs[at].toFixed(1), vertical.y(value).toFixed(1)];
-    return curveNode(index, curve[figure].map((value, at) => (value == null ? null : point(value, at))));
+    return curveNode(
+      index,
+      curve[figure].map((value, at) => (value == null ? null : point(value, at))),
+    );
   });
   const onsets = run.causes
     .filter((cause) => cause.severity !== "info")
@@ -122,7 +129,9 @@ function drawChart(holder, figure, shown, onPick) {
     showTip({ left: left + xs[cursorAt], top, bottom }, curveReadout(figure, cursorAt));
   };
   const follow = (event) => {
-    const distances = xs.map((x) => Math.abs(x + chart.getBoundingClientRect().left - event.clientX));
+    const distances = xs.map((x) =>
+      Math.abs(x + chart.getBoundingClientRect().left - event.clientX),
+    );
     moveCursor(distances.indexOf(distances.reduce((a, b) => Math.min(a, b))));
   };
   const chart = svg(
@@ -173,7 +182,11 @@ function markCurves(shown) {
 function drawCurves(shown, onPick) {
   const holders = CHARTS.map((figure) => {
     const { title, help } = FIGURES[figure];
-    return html("figure", {}, html("figcaption", {}, title, html("span", { class: "quiet" }, help)));
+    return html(
+      "figure",
+      {},
+      html("figcaption", {}, title, html("span", { class: "quiet" }, help)),
+    );
   });
   $("#curves .charts").replaceChildren(...holders);
   holders.forEach((holder, index) => drawChart(holder, CHARTS[index], shown, onPick));

@@ -1,4 +1,4 @@
-"""What the page's scripts draw, as JSON: columns of values, with figures to four digits."""
+"""What the page's scripts draw, as JSON: columns of values, with figures to five digits."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from ckpt_callbacks._diff.figures import GroupFigures
 from ckpt_callbacks._diff.text import printable
 from ckpt_callbacks._outputs.html.layers import find_layers
 from ckpt_callbacks._outputs.html.run import ABSENT, Run
-from ckpt_callbacks._outputs.html.states import State, judge, shape_text
+from ckpt_callbacks._outputs.html.states import State, judge
+from ckpt_callbacks._outputs.terminal_layout import shape
 
 _CURVES = ("relative_update", "max_delta", "update_rate", "value_update_rate")
 _FIGURES = (
@@ -70,7 +71,7 @@ def comparison_data(run: Run, index: int) -> dict[str, Any]:
         "tensor": columns,
         "state": [state for state, _ in judgements],
         "why": _coded(why for _, why in judgements),
-        "shape": _coded(shape_text(tensor.shape) for tensor in tensors),
+        "shape": _coded(shape(tensor.shape) for tensor in tensors),
         "dtype": _coded(_dtype_text(tensor.dtype_before, tensor.dtype) for tensor in tensors),
         "values": [tensor.values for tensor in tensors],
         "estimated": run.estimated[index, columns].astype(int).tolist(),
@@ -143,6 +144,6 @@ def _coded(words: Iterable[str]) -> dict[str, Any]:
 def _rounded(value: float | None) -> float | None:
     if value is None or not math.isfinite(value):
         return None
-    rounded = float(f"{value:.4g}")
+    rounded = float(f"{value:.5g}")
     # "All but one value changed" must not read as "all", nor the largest float as infinite.
     return float(value) if rounded == 1 or math.isinf(rounded) else rounded

@@ -9,10 +9,10 @@ const worstState = (counts) => counts.findIndex(Boolean);
 const takesOver = (state, counts) =>
   state === NON_FINITE || (state !== MOVING && counts[state] === sum(counts));
 
-/** Maps a value to a shade from 0 to 1. Two decades at least, so that even updates look even. */
+/** Maps a value to a shade from 0 to 1. */
 function colourScale(values, figure) {
   if (FIGURES[figure].format === percent) return { ends: ["0%", "100%"], shade: (value) => value };
-  const [low, high] = decadesOf(values, 2);
+  const [low, high] = decadesOf(values);
   return {
     ends: [power10(low), power10(high)],
     shade: (value) => (value > 0 ? (Math.log10(value) - low) / (high - low) : 0),
@@ -22,16 +22,18 @@ function colourScale(values, figure) {
 function drawLegend(section, scale, figure, cells) {
   const present = (state) => cells.some((cell) => cell.counts[state]);
   const states = [FROZEN, IDLE, NON_FINITE, ...[FLAGGED].filter(present)];
-  section.querySelector(".legend").replaceChildren(
-    html(
-      "span",
-      { title: FIGURES[figure].help },
-      `Median ${FIGURES[figure].title.toLowerCase()} ${scale.ends[0]}`,
-      html("span", { class: "ramp" }),
-      scale.ends[1],
-    ),
-    ...states.map((state) => html("span", {}, stateBadge(state), MEANINGS[run.states[state]])),
-  );
+  section
+    .querySelector(".legend")
+    .replaceChildren(
+      html(
+        "span",
+        { title: FIGURES[figure].help },
+        `Median ${FIGURES[figure].title.toLowerCase()} ${scale.ends[0]}`,
+        html("span", { class: "ramp" }),
+        scale.ends[1],
+      ),
+      ...states.map((state) => html("span", {}, stateBadge(state), MEANINGS[run.states[state]])),
+    );
 }
 
 function describe(counts) {
@@ -78,7 +80,6 @@ function cellNode(cell, scale, { title, details, onclick }, ...content) {
     {
       class: "cell",
       tabindex: -1,
-      "aria-label": `${title}: ${describe(cell.counts)}`,
       "aria-describedby": "tip",
       "data-state": takesOver(state, cell.counts) ? run.states[state] : null,
       // No figure means that the weights started at zero: as large a move as there is.
@@ -91,12 +92,14 @@ function cellNode(cell, scale, { title, details, onclick }, ...content) {
     },
     ...content,
   );
+  const label = [`${title}: ${describe(cell.counts)}`, node.textContent];
+  node.setAttribute("aria-label", label.filter(Boolean).join("; "));
   return node;
 }
 
 function mapTable(headings, grid, from, to) {
   const heading = (scope, text) => html("th", { scope, title: text }, html("bdi", {}, text));
-  const corner = heading("col", run.prefix && `${run.prefix}.`);
+  const corner = heading("col", run.prefix ? `${run.prefix}.` : "layer");
   const rows = grid.slice(from, to).map((nodes, offset) => {
     const label = run.layer.words[from + offset];
     const cells = nodes.map((node) => node ?? html("td"));

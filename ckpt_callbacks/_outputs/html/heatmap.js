@@ -50,13 +50,20 @@ function drawHeatMap(tensors, by, figure, onPick) {
   for (const tensor of tensors) groups[tensor.layer][run[by].codes[tensor.id]].push(tensor);
   const cells = groups.map((row) => row.map((own) => (own.length ? summarise(own, figure) : null)));
   const filled = cells.flat().filter(Boolean);
-  const scale = colourScale(filled.map((cell) => cell.value), figure);
+  const scale = colourScale(
+    filled.map((cell) => cell.value),
+    figure,
+  );
   const grid = cells.map((row, layer) =>
     row.map((cell, column) => {
       if (!cell) return null;
       const title = `${run.layer.words[layer]} · ${columns[column]}`;
       const details = () => cellDetails(cell, figure);
-      const onclick = () => onPick(title, cell.tensors.map((tensor) => tensor.id));
+      const onclick = () =>
+        onPick(
+          title,
+          cell.tensors.map((tensor) => tensor.id),
+        );
       return cellNode(cell, scale, { title, details, onclick }, cellText(cell, figure));
     }),
   );
@@ -96,7 +103,10 @@ function markTimeline(shown) {
 function drawTimeline(onPick) {
   const { periods, steps } = run.history;
   const cells = periods.flatMap((period) => period.cells);
-  const scale = colourScale(cells.map((cell) => cell.value), "relative_update");
+  const scale = colourScale(
+    cells.map((cell) => cell.value),
+    "relative_update",
+  );
   const grid = run.layer.words.map((label, layer) =>
     periods.map((period) => {
       const cell = period.cells[layer];
@@ -120,7 +130,12 @@ function drawTimeline(onPick) {
     });
   makeNavigable(grid);
   drawLegend($("#timeline"), scale, "relative_update", cells);
-  const marks = html("tr", {}, html("th"), periods.map(() => html("td")));
+  const marks = html(
+    "tr",
+    {},
+    html("th"),
+    periods.map(() => html("td")),
+  );
   const table = mapTable(headings, grid, 0, grid.length);
   table.append(html("tfoot", { "aria-hidden": true }, marks));
   $("#timeline .maps").replaceChildren(table);

@@ -16,6 +16,7 @@ from ckpt_callbacks._outputs.html import summary
 from ckpt_callbacks._outputs.html.data import comparison_data, run_data
 from ckpt_callbacks._outputs.html.run import Run, short_name
 from ckpt_callbacks._outputs.html.states import State
+from ckpt_callbacks._outputs.terminal_layout import number, percent
 
 if TYPE_CHECKING:
     from ckpt_callbacks._outputs.report import Report
@@ -29,9 +30,12 @@ def report_html(report: Report) -> str:
     return _page(Run([report]), history=False)
 
 
-def history_html(reports: Sequence[Report]) -> str:
-    """A whole page for a run, in which each report compares a checkpoint with the one before."""
-    return _page(Run(reports), history=True)
+def history_html(reports: Sequence[Report], skipped: Sequence[str] = ()) -> str:
+    """A whole page for a run, in which each report compares a checkpoint with the one before.
+
+    ``skipped`` holds the errors of the checkpoints that could not be compared.
+    """
+    return _page(Run(reports), history=bool(reports), skipped=skipped)
 
 
 def notebook_html(report: Report) -> str:
@@ -39,7 +43,7 @@ def notebook_html(report: Report) -> str:
     return _templates().get_template("notebook.html").render(run=Run([report]))
 
 
-def _page(run: Run, *, history: bool) -> str:
+def _page(run: Run, *, history: bool, skipped: Sequence[str] = ()) -> str:
     style = "\n".join(map(_asset, _STYLES))
     script = "\n".join(map(_asset, _SCRIPTS))
     detailed = run.detailed()
@@ -49,6 +53,7 @@ def _page(run: Run, *, history: bool) -> str:
         .render(
             run=run,
             history=history,
+            skipped=skipped,
             style=style,
             script=script,
             # Only this very style sheet and script may run, and nothing may be fetched or sent.
@@ -85,8 +90,8 @@ def _templates() -> jinja2.Environment:
         collapse=collapse,
         counted=counted,
         grouped="{:,}".format,
-        number=summary.number,
-        percent=summary.percent,
+        number=number,
+        percent=percent,
         short_name=short_name,
     )
     return environment

@@ -6,6 +6,7 @@ from collections import defaultdict
 from enum import IntEnum
 from typing import TYPE_CHECKING
 
+from ckpt_callbacks._outputs.terminal_layout import shape
 from ckpt_callbacks._rules.checkpoint_drift import decayed
 from ckpt_callbacks._rules.checkpoint_evidence import PairEvidence, is_reshaped
 
@@ -40,6 +41,7 @@ _SILENT_ON_MOVEMENT = {
     "checkpoint-incomplete",
     "dtype-changed",
     "few-updated",
+    "frozen-stats-drift",
     "keys-differ",
     "misspelt-freeze",
     "non-finite",
@@ -76,7 +78,7 @@ def _judge(tensor: TensorFigures, rule: str, only_shrank: bool) -> Judgement:
             f"{tensor.nonfinite_after:,} NaN or Inf, {tensor.nonfinite_before:,} before"
         )
     if is_reshaped(tensor):
-        return State.FLAGGED, f"shape was {shape_text(tensor.shape_before)}"
+        return State.FLAGGED, f"shape was {shape(tensor.shape_before)}"
     if rule in _WRONG_CHANGE:
         return State.FLAGGED, rule
     if not tensor.changed:
@@ -90,7 +92,3 @@ def _judge(tensor: TensorFigures, rule: str, only_shrank: bool) -> Judgement:
     if tensor.relative_update is not None and tensor.relative_update < _BARELY_MOVING:
         return State.IDLE, "barely moving"
     return State.MOVING, "from zero" if tensor.max_abs_before == 0 else ""
-
-
-def shape_text(shape: tuple[int, ...]) -> str:
-    return "\N{MULTIPLICATION SIGN}".join(map(str, shape)) or "scalar"

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import groupby
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from ckpt_callbacks._diff.text import counted
 from ckpt_callbacks._outputs.html.run import Cause, Run
@@ -52,6 +53,17 @@ def verdict(run: Run) -> Verdict:
     return Verdict("ok", "The weights are updating")
 
 
+def stopped(run: Run) -> str:
+    """No rule sees past one pair of checkpoints, so tensors that have stopped are counted here."""
+    moving = run.states == State.MOVING
+    ended = moving.any(0) & np.isin(run.states[-1], (State.FROZEN, State.IDLE))
+    if not ended.any():
+        return ""
+    earliest = len(moving) - 1 - int(moving[::-1, ended].argmax(0).max())
+    count = counted(int(ended.sum()), "tensor")
+    return f"{count} stopped moving during the run, the first after {run.labels[earliest]}."
+
+
 def category_rows(run: Run, index: int) -> list[CategoryRow]:
     """``all`` first, then the report's categories."""
     report = run.reports[index]
@@ -77,22 +89,3 @@ def paragraphs(message: str) -> list[tuple[bool, list[str]]]:
     """A message's runs of lines, each with whether it is code: names and code are indented."""
     runs = groupby(message.split("\n"), key=lambda line: line.startswith(" "))
     return [(code, list(lines)) for code, lines in runs]
-
-
-def number(value: float | None) -> str:
-    if value is None or not math.isfinite(value):
-        return "\N{EN DASH}"
-    if value == 0 or 0.1 <= value < 999:
-        return f"{value:.3g}"
-    mantissa, exponent = f"{value:.1e}".split("e")
-    return f"{mantissa}e{int(exponent)}"
-
-
-def percent(share: float | None) -> str:
-    if share is None:
-        return "\N{EN DASH}"
-    if 0 < share < 0.001:
-        return "<0.1%"
-    if 0.999 < share < 1:
-        return ">99.9%"
-    return f"{share * 100:.1f}".removesuffix(".0") + "%"

@@ -46,7 +46,11 @@ const view = {
 };
 
 function breakable(name) {
-  return html("code", {}, name.split(/(?<=\.)/).flatMap((part) => [part, html("wbr")]));
+  return html(
+    "code",
+    {},
+    name.split(/(?<=\.)/).flatMap((part) => [part, html("wbr")]),
+  );
 }
 
 /** Every word must occur, in any case; `*` stands for anything. */
@@ -91,8 +95,14 @@ function updateTable(changes) {
   const start = view.page * PAGE_ROWS;
   const page = rows.slice(start, start + PAGE_ROWS);
 
-  const cell = (column, tensor) => html("td", { class: column.text && "text" }, column.cell(tensor));
-  const row = (tensor) => html("tr", {}, COLUMNS.map((column) => cell(column, tensor)));
+  const cell = (column, tensor) =>
+    html("td", { class: column.text && "text" }, column.cell(tensor));
+  const row = (tensor) =>
+    html(
+      "tr",
+      {},
+      COLUMNS.map((column) => cell(column, tensor)),
+    );
   $("#tensors tbody").replaceChildren(...page.map(row));
   $("#tensors thead tr").childNodes.forEach((heading, index) => {
     const direction = view.descending ? "descending" : "ascending";
@@ -132,7 +142,10 @@ function listTensors(label, ids) {
 function setUpTable() {
   const heading = ({ key, title, help, text, descending = false }) => {
     const onclick = () =>
-      updateTable({ sortKey: key, descending: view.sortKey === key ? !view.descending : descending });
+      updateTable({
+        sortKey: key,
+        descending: view.sortKey === key ? !view.descending : descending,
+      });
     const button = html("button", { title: help, onclick }, title);
     return html("th", { scope: "col", class: text && "text" }, button);
   };

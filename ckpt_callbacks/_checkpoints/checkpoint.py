@@ -19,6 +19,7 @@ from ckpt_callbacks._checkpoints.models import (
     unknown_key,
 )
 from ckpt_callbacks._checkpoints.paths import Entry
+from ckpt_callbacks._checkpoints.shards import SHARD
 from ckpt_callbacks._checkpoints.steps import is_numbered, step_from_content, step_from_name
 from ckpt_callbacks._checkpoints.tensors import StoredTensor, Unreadable
 from ckpt_callbacks._diff.text import counted, printable
@@ -96,6 +97,9 @@ def open_checkpoint(
                     f"holds several models; chose {choice.key!r}. "
                     f"Use key= or --key to choose {some(choice.other_keys)}, or '*' for all."
                 )
+            if reader and (shard := SHARD.fullmatch(entry.name)) and int(shard["total"]) > 1:
+                total = int(shard["total"])
+                choice.notes.append(f"is one shard of {total}; give its folder to read them all.")
             checkpoint = Checkpoint(path, choice, files)
             _check_size(checkpoint, files.size, allow_empty)
         return checkpoint
@@ -111,7 +115,9 @@ def _check_size(checkpoint: Checkpoint, stored_bytes: int, allow_empty: bool) ->
         raise over_limit("the number of bytes that its tensors declare", allowed)
     if checkpoint.unreadable and not checkpoint.tensors:
         name, reason = next(iter(checkpoint.unreadable.items()))
-        raise fault(checkpoint.path, f"none of its tensors can be read: {name!r} is {reason}")
+        raise fault(
+            checkpoint.path, f"none of its tensors can be read, such as {name!r} ({reason})"
+        )
     if declared or allow_empty:
         return
     if not checkpoint.tensors:

@@ -18,6 +18,7 @@ from ckpt_callbacks._checkpoints.files import OpenFiles, read_text
 from ckpt_callbacks._checkpoints.formats import read_file
 from ckpt_callbacks._checkpoints.shards import open_listed
 from ckpt_callbacks._checkpoints.tensors import Raw, Shape, StoredTensor, whole_numbers
+from ckpt_callbacks._checkpoints.torch_file import as_shape
 from ckpt_callbacks._checkpoints.unpickle import mapping
 
 LATEST = "latest"
@@ -78,21 +79,17 @@ def _read_zero_3(path: str, part: str, siblings: list[str], files: OpenFiles) ->
     offset = 0
     for shapes in model["param_shapes"]:
         for name, size in mapping(shapes).items():
-            weights[name] = tensor = _Partitioned(path, _shape(size), groups, offset)
+            weights[name] = tensor = _Partitioned(path, as_shape(size), groups, offset)
             offset += tensor.share
     if frozen := mapping(model.get("frozen_param_shapes")):
         models = [model, *(read_rank(rank, "model") for rank in range(1, ranks))]
         for name, size in frozen.items():
             pieces = [[mapping(each["frozen_param_fragments"])[name]] for each in models]
-            weights[name] = _Partitioned(path, _shape(size), pieces, 0)
+            weights[name] = _Partitioned(path, as_shape(size), pieces, 0)
     for alias, name in mapping(model.get("shared_params")).items():
         if isinstance(name, str) and name in weights:
             weights[alias] = weights[name]
     return {"module": weights, "global_steps": model.get("global_steps")}
-
-
-def _shape(size: Any) -> Shape:
-    return whole_numbers(size if isinstance(size, tuple | list) else size.arguments[0])
 
 
 class _Partitioned(StoredTensor):

@@ -55,7 +55,7 @@ def discover(run: str, known: Mapping[str, Saved] | None = None) -> list[Saved]:
 
     A numbered folder in ``known`` is not listed again unless its own entry has changed.
     """
-    found = _inside(paths.look_up(run), "", known or {})
+    found = _inside(paths.look_up(run), "", known or {}, set())
     found = [replace(saved, step=saved.named_step) for saved in found]
     # With D_100.pth beside G_100.pth, or an EMA copy beside each save, follow the main model.
     secondary = {saved.name for saved in found if roles.is_secondary(saved.name)}
@@ -102,8 +102,11 @@ def _precedence(saved: Saved) -> tuple[Any, ...]:
     return roles.is_secondary(saved.name), labels, saved.is_last, is_clash, _natural(saved.name)
 
 
-def _inside(folder: Entry, name: str, known: Mapping[str, Saved]) -> list[Saved]:
+def _inside(folder: Entry, name: str, known: Mapping[str, Saved], files: set[Entry]) -> list[Saved]:
+    """The saves in a folder, or the folder as one save. Adds the files it sees to ``files``."""
     entries = paths.listing(folder.path)
+    own = {e for e in entries.values() if not e.is_folder and layout.is_part_of_a_save(e.name)}
+    below: set[Entry] = set()
     parts = layout.own_parts(entries)
     is_model = _PIPELINE_INDEX in entries or any(map(layout.is_standard, parts))
     prefix = f"{name}/" if name else ""
@@ -117,31 +120,28 @@ def _inside(folder: Entry, name: str, known: Mapping[str, Saved]) -> list[Saved]
             earlier = known.get(entry.path)
             if earlier and earlier.folder == entry and is_numbered(entry.name):
                 inner.append(earlier)
+                below |= earlier.files
                 continue
             with suppress(OSError):
-                inner += _inside(entry, prefix + entry.name, known)
-
-    def whole(contents: list[Saved]) -> Saved:
-        own = (e for e in entries.values() if not e.is_folder and layout.is_part_of_a_save(e.name))
-        files = frozenset(own).union(*(saved.files for saved in contents))
-        return Saved(folder.path, None, name, files, folder)
+                inner += _inside(entry, prefix + entry.name, known, below)
+    files |= own | below
 
     numbered = [s for s in inner if any(map(is_numbered, s.name[len(prefix) :].split("/")))]
-    if name and (inner or is_model):
-        step = own_step(folder.name)
-        is_run = any(step is None or saved.named_step != step for saved in numbered)
-        if is_numbered(folder.name) or folder.name.endswith(".ckpt"):
-            if is_model or not is_run:
-                return [whole(inner)]
-        elif is_model and not is_run:
-            return [whole(inner)]
+    step = own_step(folder.name)
+    is_run = any(step is None or saved.named_step != step for saved in numbered)
+    if is_numbered(folder.name) or folder.name.endswith(".ckpt"):
+        is_one_save = is_model or (bool(inner) and not is_run)
+    else:
+        is_one_save = is_model and not is_run
+    if name and is_one_save:
+        return [Saved(folder.path, None, name, frozenset(own | below), folder)]
     if not is_model:
         return inner
     # A run that ends by saving its model at the top, beside its checkpoints.
     if _PIPELINE_INDEX in entries:
-        return [*numbered, whole([saved for saved in inner if saved not in numbered])]
-    final = whole([])
-    return [*inner, replace(final, files=final.files.difference(*(s.files for s in inner)))]
+        inner, own = numbered, own | below
+    final = frozenset(own).difference(*(saved.files for saved in inner))
+    return [*inner, Saved(folder.path, None, name, final, folder)]
 
 
 def _innermost(name: str, number_in: Callable[[str], int | None]) -> int | None:

@@ -26,6 +26,7 @@ from ckpt_callbacks._checkpoints.tensors import (
     boxes,
     whole_numbers,
 )
+from ckpt_callbacks._checkpoints.torch_file import as_shape
 from ckpt_callbacks._checkpoints.unpickle import Unpickler, attributes, mapping
 
 METADATA = ".metadata"
@@ -69,7 +70,7 @@ def _places(path: str, storage_data: Any, files: OpenFiles) -> dict[tuple[str, A
             raise FormatError("the chunks are compressed or encrypted, which is not supported")
         if file not in opened:
             opened[file] = open_listed(path, file, files)
-        corner = None if chunk.get("offset") is None else _size(chunk["offset"])
+        corner = None if chunk.get("offset") is None else as_shape(chunk["offset"])
         offset, length = whole_numbers((place["offset"], place["length"]))
         places[name, corner] = Window(opened[file], offset, length)
     return places
@@ -84,14 +85,10 @@ def _tensor(
         return Unreadable(f"dtype {kind.name} is not supported")
     chunks = []
     for chunk in map(attributes, entry["chunks"]):
-        corner, shape = _size(chunk["offsets"]), _size(chunk["sizes"])
+        corner, shape = as_shape(chunk["offsets"]), as_shape(chunk["sizes"])
         if all(shape):
             chunks.append(_Chunk(corner, shape, dtype, places[name, corner]))
-    return _ChunkedTensor(folder, _size(entry["size"]), dtype, chunks)
-
-
-def _size(value: Any) -> Shape:
-    return whole_numbers(value if isinstance(value, tuple | list) else value.arguments[0])
+    return _ChunkedTensor(folder, as_shape(entry["size"]), dtype, chunks)
 
 
 @dataclass

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-import torch
-
-from ckpt_callbacks._checkpoints import completion, paths
+from ckpt_callbacks._checkpoints import completion, layout, paths
 from ckpt_callbacks._checkpoints.checkpoint import Checkpoint, open_checkpoint
 from ckpt_callbacks._checkpoints.discovery import Saved, discover, in_order
+from ckpt_callbacks._checkpoints.duplicates import Taken, sample_of
 from ckpt_callbacks._checkpoints.faults import NotWeightsError, blaming
 from ckpt_callbacks._errors import CheckpointError
 
@@ -40,13 +38,13 @@ def list_checkpoints(folder: str | os.PathLike[str]) -> list[Saved]:
     for saved in found:
         try:
             with _open(saved, None, allow_empty=True) as checkpoint:
-                sample = _sample(checkpoint) if has_copies else None
+                sample = sample_of(checkpoint) if has_copies else None
                 samples[replace(saved, step=checkpoint.step)] = sample
         except NotWeightsError:
             continue
         except CheckpointError:
             damaged.append(saved)
-    taken = _Taken()
+    taken = Taken()
     # Originals before their copies, and sound files before damaged ones.
     ranked = sorted(in_order(list(samples)), key=lambda saved: saved.may_be_copy) + damaged
     return in_order([saved for saved in ranked if taken.add(saved, samples.get(saved))])
@@ -73,7 +71,7 @@ class Arrivals:
         self._key, self._allow_empty = key, allow_empty
         self._done: dict[str, Saved] = {}
         self._waiting: dict[str, _Waiting] = {}
-        self._taken = _Taken()
+        self._taken = Taken()
         self._last_contents: frozenset[str | None] | None = None
         self._last_failure: str | None = None
         if skip_existing:
@@ -131,19 +129,18 @@ class Arrivals:
                 self._waiting.pop(path).close()
         for saved in found:
             earlier = self._waiting.get(saved.path)
-            before = earlier.saved if earlier else self._done.get(saved.path)
-            failed = earlier and isinstance(earlier.result, CheckpointError)
-            # Fewer files and no new ones: a folder that is being deleted.
-            unchanged = before is not None and saved.files <= before.files
-            if unchanged and not failed:
-                if earlier and not completion.is_busy(saved):
-                    earlier.busy = False
-                continue
-            self._try(saved, earlier if unchanged else None)
-            if earlier:
+            if earlier is None:
+                if saved.path not in self._done or _is_rewritten(saved, self._done[saved.path]):
+                    self._try(saved)
+            elif not saved.files <= earlier.saved.files:  # Fewer files: it is being deleted.
+                self._try(saved)
                 earlier.close()
+            elif isinstance(earlier.result, CheckpointError):
+                self._try(saved, same=earlier)
+            else:
+                earlier.review(saved)
 
-    def _try(self, saved: Saved, same: _Waiting | None) -> None:
+    def _try(self, saved: Saved, same: _Waiting | None = None) -> None:
         try:
             checkpoint = _open(saved, self._key, self._allow_empty)
         except CheckpointError as error:
@@ -153,11 +150,8 @@ class Arrivals:
             else:
                 self._waiting[saved.path] = same or _Waiting(saved, error)
             return
-        waiting = _Waiting(replace(saved, step=checkpoint.step), checkpoint)
-        if saved.folder:
-            waiting.contents = completion.contents(saved, checkpoint)
-            waiting.busy = completion.is_busy(saved)
-        self._waiting[saved.path] = waiting
+        self._waiting[saved.path] = _Waiting(replace(saved, step=checkpoint.step), checkpoint)
+        self._waiting[saved.path].review(saved)
 
     def _is_whole(self, waiting: _Waiting) -> bool:
         if isinstance(waiting.result, CheckpointError) or waiting.busy:
@@ -178,7 +172,7 @@ class Arrivals:
     def _take(self, waiting: _Waiting) -> bool:
         assert isinstance(waiting.result, Checkpoint)
         try:
-            sample = _sample(waiting.result)
+            sample = sample_of(waiting.result)
         except CheckpointError:
             return False  # Rewritten while it waited. The next poll finds the new version.
         if not self._taken.add(waiting.saved, sample):
@@ -198,6 +192,11 @@ class _Waiting:
     vanished: bool = False
     since: float = field(default_factory=lambda: time.monotonic())
 
+    def review(self, now: Saved) -> None:
+        if now.folder and isinstance(self.result, Checkpoint):
+            self.contents = completion.contents(now, self.result).union(self.contents or ())
+            self.busy = completion.is_busy(now)
+
     def quiet_seconds(self) -> float:
         # Only a great age counts, since a file server's clock may differ from ours.
         age = time.time() - self.saved.modified
@@ -209,32 +208,10 @@ class _Waiting:
             self.result.close()
 
 
-class _Taken:
-    """The saves so far, to tell a second file of the same moment from a new one."""
-
-    def __init__(self) -> None:
-        self._by_step: dict[int, list[tuple[Saved, bytes | None]]] = {}
-        self._by_sample: dict[bytes | None, Saved] = {}
-
-    def add(self, saved: Saved, sample: bytes | None) -> bool:
-        twin = self._by_sample.get(sample) if sample else None
-        if twin and twin.path != saved.path and (saved.may_be_copy or twin.may_be_copy):
-            return False
-        if saved.step is not None:
-            others = self._by_step.setdefault(saved.step, [])
-            for other, its_sample in others:
-                is_rewrite = other.path == saved.path and its_sample != sample
-                if not is_rewrite and not _named_apart(saved, other):
-                    return False
-            others.append((saved, sample))
-        self._by_sample[sample] = saved
-        return True
-
-
-def _named_apart(a: Saved, b: Saved) -> bool:
-    """Some loops store a `step` that restarts with each epoch."""
-    labels = ((a.epoch, b.epoch), (a.named_step, b.named_step))
-    return any(None not in pair and pair[0] != pair[1] for pair in labels)
+def _is_rewritten(now: Saved, before: Saved) -> bool:
+    """A folder that has been taken may gain logs and results, and is still the same save."""
+    new = now.files - before.files
+    return any(layout.is_weights_name(entry.name) for entry in new) if before.folder else bool(new)
 
 
 def _is_overtaken(saved: Saved, newest: Saved) -> bool:
@@ -246,14 +223,3 @@ def _open(saved: Saved, key: str | None, allow_empty: bool) -> Checkpoint:
     if checkpoint.stored_step is None:
         checkpoint.step = saved.step  # A number in the name of the run's own folder is no step.
     return checkpoint
-
-
-def _sample(checkpoint: Checkpoint) -> bytes:
-    """A digest of a few values from tensors all through the model."""
-    names = sorted(checkpoint.tensors)
-    most = 16 if paths.is_remote(checkpoint.path) else 1024
-    digest = hashlib.sha256()
-    for name in names[:: -(len(names) // most + 1)]:
-        tensor = checkpoint.tensors[name]
-        digest.update(tensor.read(0, min(tensor.numel, 1024)).view(torch.uint8).numpy().data)
-    return digest.digest()

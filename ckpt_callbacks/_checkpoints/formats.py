@@ -13,6 +13,7 @@ from ckpt_callbacks._checkpoints.torch_file import LEGACY_MAGIC, read_legacy, re
 from ckpt_callbacks._errors import CheckpointError
 
 _HEAD_BYTES = 32
+_LONGEST_MAGIC = 23
 _MISTAKES = {
     LFS_POINTER: LFS_CAUSE,
     b"<!doctype": "a web page, not a checkpoint; the download probably failed",
@@ -34,7 +35,7 @@ def read_file(file: Bytes) -> Any:
     for start, cause in _MISTAKES.items():
         if head.lstrip().lower().startswith(start):
             raise fault(file.path, cause)
-    if len(head) <= 8 or not any(head):
+    if len(head) < _LONGEST_MAGIC or not any(head):
         raise fault(file.path, f"not a checkpoint, or {TRUNCATED}")
     if head[0] == 0x80 and 2 <= head[1] <= 5:
         cause = "a plain pickle, not a checkpoint that torch.save wrote"

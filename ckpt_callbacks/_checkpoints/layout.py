@@ -11,6 +11,7 @@ from typing import Any
 
 from ckpt_callbacks._checkpoints import deepspeed, limits, paths, roles
 from ckpt_callbacks._checkpoints.distributed import METADATA, read_distributed
+from ckpt_callbacks._checkpoints.faults import fault
 from ckpt_callbacks._checkpoints.files import OpenFiles
 from ckpt_callbacks._checkpoints.formats import has_known_format, read_file
 from ckpt_callbacks._checkpoints.paths import Entry
@@ -171,4 +172,8 @@ def _sniffed(entry: Entry) -> bool:
 
 
 def _read_beside(path: str, files: OpenFiles) -> Any:
-    return read_distributed(paths.join(paths.parent(path), METADATA), files)
+    folder = paths.parent(path)
+    if METADATA not in paths.listing(folder):
+        cause = f"{METADATA} is missing: the checkpoint is incomplete or still being written"
+        raise fault(folder, cause)
+    return read_distributed(paths.join(folder, METADATA), files)

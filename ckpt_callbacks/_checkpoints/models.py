@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from ckpt_callbacks._checkpoints import roles
 from ckpt_callbacks._checkpoints.faults import NotWeightsError, fault, some
 from ckpt_callbacks._checkpoints.steps import step_from_content
@@ -111,7 +113,7 @@ def _models(tree: Branch) -> dict[str, dict[str, Leaf]]:
 def _groups(branch: Branch, path: tuple[str, ...]) -> Iterator[_Group]:
     if branch.is_optimizer:
         return
-    if branch.is_module and not any(map(_is_model_inside, branch.children.items())):
+    if branch.is_module and not branch.holds_optimizer():  # Some loops add it to the state dict.
         yield _Group(path, dict(branch.flat()), is_module=True)
         return
     own: dict[str, Leaf] = {}
@@ -135,11 +137,6 @@ def _groups(branch: Branch, path: tuple[str, ...]) -> Iterator[_Group]:
         yield from _groups(child, (*path, name))
 
 
-def _is_model_inside(item: tuple[str, Branch | Leaf]) -> bool:
-    """Some loops add their optimizer to the state dict itself."""
-    return isinstance(item[1], Branch) and item[1].is_optimizer
-
-
 def _is_layer(item: tuple[str, Branch | Leaf]) -> bool:
     """Whether this is part of a model kept as nested dicts, as in JAX, and no model itself."""
     name, node = item
@@ -150,7 +147,7 @@ def _is_layer(item: tuple[str, Branch | Leaf]) -> bool:
 
 
 def _is_random_state(name: str, leaf: Leaf) -> bool:
-    is_bytes = isinstance(leaf, StoredTensor) and str(leaf.dtype) == "torch.uint8"
+    is_bytes = isinstance(leaf, StoredTensor) and leaf.dtype == torch.uint8
     is_named = name in ("cpu", "cuda", "torch_manual_seed") or roles.is_training_state(name)
     return is_bytes and is_named and "." not in name
 
@@ -164,7 +161,7 @@ def _refuse_other_content(path: str, content: Any, tree: Branch) -> None:
     named = [name for name in empty if isinstance(name, str) and not roles.is_training_state(name)]
     if named and not is_optimizer(content):
         return
-    if is_optimizer(content) or any(getattr(c, "is_optimizer", 0) for c in tree.children.values()):
+    if is_optimizer(content) or tree.holds_optimizer():
         cause = "this is optimizer state, not model weights"
     elif tree.children:
         cause = f"this is training state ({some(list(tree.children))}), not model weights"

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from ckpt_callbacks._checkpoints.faults import describe, fault
 
@@ -37,7 +38,10 @@ class Entry:
 def as_text(path: str | os.PathLike[str]) -> str:
     # The fspath of a remote pathlib look-alike drops its protocol, or downloads the file.
     text = str(path) if is_remote(str(path)) else os.fsdecode(path)
-    text = text.removeprefix("file://")
+    if text.startswith("file://"):
+        # Path.as_uri() escapes spaces and the like, and fsspec does not.
+        text = text.removeprefix("file://")
+        return text if os.path.exists(text) else unquote(text)  # noqa: PTH110
     return os.path.expanduser(text) if text.startswith("~") else text  # noqa: PTH111
 
 

@@ -36,7 +36,7 @@ _SECONDARY_WORDS = {
 _TRAINING_STATE = re.compile(
     r"\b(optim|optims|optimi[sz]ers?|opt|schedulers?|scaler|rng|random states?|sampler"
     r"|dataloader|dl state|training args|hyper parameters|hparams|loops|callbacks"
-    r"|custom checkpoint)\b"
+    r"|custom checkpoint|frozen param fragments)\b"
 )
 
 

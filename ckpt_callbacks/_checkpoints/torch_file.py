@@ -70,6 +70,11 @@ def read_legacy(file: Bytes) -> Any:
     return content
 
 
+def as_shape(size: Any) -> tuple[int, ...]:
+    """A pickled ``torch.Size``, tuple or list."""
+    return whole_numbers(size if isinstance(size, tuple | list) else size.arguments[0])
+
+
 class _Storage(Bytes):
     """The pickle gives its size; where it lies is known only afterwards."""
 

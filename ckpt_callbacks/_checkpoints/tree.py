@@ -40,6 +40,10 @@ class Branch:
         if self.depth > limits.MAX_NESTING:
             raise over_limit("the depth of nesting", limits.MAX_NESTING)
 
+    def holds_optimizer(self) -> bool:
+        branches = (child for child in self.children.values() if isinstance(child, Branch))
+        return any(branch.is_optimizer for branch in branches)
+
     def flat(self, prefix: str = "") -> Iterator[tuple[str, Leaf]]:
         for name, child in self.children.items():
             if isinstance(child, Branch):

@@ -1,0 +1,1 @@
+"""Checkpoints written by the real savers, with the truth about each pair."""

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from ckpt_callbacks._outputs.report import Report
 
 _TIMING = "Timing"
+_OPEN_FILES = 65_536
 
 
 def _seconds(value: float | None) -> float | None:
@@ -68,14 +70,13 @@ def watch(
 
         from ckpt_callbacks._outputs.terminal_history import Log
 
-        inbox = stack.enter_context(closing(_Inbox(folder, options["key"], interval)))
-        reports = stack.enter_context(closing(inbox.reports(options, stop_after_idle)))
         curves, log = None, Log(folder)
         if log_dir is not None:
             from ckpt_callbacks._cli.curves import Curves
 
             curves = stack.enter_context(closing(Curves(log_dir)))
-        for report in reports:
+        reports = _reports(folder, options, interval, stop_after_idle or math.inf)
+        for report in stack.enter_context(closing(reports)):
             compared += 1
             status |= console.exit_status(report.findings, fail_on.value)
             if curves is not None:
@@ -106,43 +107,62 @@ def _until_interrupted() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-class _Inbox:
+def _reports(
+    folder: str, options: dict[str, Any], interval: float, idle_seconds: float
+) -> Generator[Report, None, None]:
+    from ckpt_callbacks._compare import Series
+
+    with (
+        closing(Series(**options)) as series,
+        closing(Inbox(folder, options["key"], interval)) as inbox,
+    ):
+        console.tell(f"Watching {folder} for checkpoints. Ctrl-C stops.")
+        for count, checkpoint in enumerate(inbox.checkpoints(idle_seconds)):
+            if not count:
+                console.tell(f"Starting from {checkpoint.path}")
+            try:
+                with console.ProgressBar("Comparing") as bar:
+                    report = series.add(checkpoint, partial(_meanwhile, bar, inbox))
+            except CheckpointError as error:
+                console.tell(f"Skipped: {error}")
+                continue
+            if report is not None:
+                yield report
+
+
+def _meanwhile(bar: console.ProgressBar, inbox: Inbox, share: float) -> None:
+    """A long comparison must not miss a checkpoint that is deleted before it ends."""
+    bar(share)
+    inbox.look_if_due()
+
+
+def _allow_many_open_files() -> None:
+    """The first look at a long run opens all of its checkpoints."""
+    with suppress(ImportError, OSError, ValueError):  # Windows has no such limit to raise.
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 < soft < _OPEN_FILES:
+            wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+class Inbox:
     """Checkpoints that have arrived, held open until their turn so that deletion loses none."""
 
     def __init__(self, folder: str, key: str | None, interval: float) -> None:
         from ckpt_callbacks._checkpoints.folder import Arrivals
 
-        self._folder = folder
+        if Path(folder).is_file():
+            raise ValueError(f"{folder} is a file; watch takes the folder that checkpoints go to")
+        _allow_many_open_files()
         self._arrivals = Arrivals(folder, key=key)
         self._interval = interval
         self._waiting: deque[Checkpoint] = deque()
-        self._last_look = -math.inf
+        self._next_look = -math.inf
 
-    def reports(
-        self, options: dict[str, Any], idle_seconds: float | None
-    ) -> Generator[Report, None, None]:
-        from ckpt_callbacks._compare import Series
-
-        with closing(Series(**options)) as series:
-            console.tell(f"Watching {self._folder} for checkpoints. Ctrl-C stops.")
-            for count, checkpoint in enumerate(self._checkpoints(idle_seconds or math.inf)):
-                if not count:
-                    console.tell(f"Starting from {checkpoint.path}")
-                try:
-                    with console.ProgressBar("Comparing") as bar:
-                        report = series.add(checkpoint, partial(self._meanwhile, bar))
-                except CheckpointError as error:
-                    console.tell(f"Skipped: {error}")
-                    continue
-                if report is not None:
-                    yield report
-
-    def close(self) -> None:
-        while self._waiting:
-            self._waiting.pop().close()
-        self._arrivals.close()
-
-    def _checkpoints(self, idle_seconds: float) -> Iterator[Checkpoint]:
+    def checkpoints(self, idle_seconds: float) -> Iterator[Checkpoint]:
+        """Each in turn, until none has come for that long. The caller closes them."""
         deadline = time.monotonic() + idle_seconds
         while True:
             is_last = time.monotonic() >= deadline
@@ -152,13 +172,16 @@ class _Inbox:
             while self._waiting:
                 yield self._waiting.popleft()
                 deadline = time.monotonic() + idle_seconds
-            time.sleep(max(0.0, min(self._last_look + self._interval, deadline) - time.monotonic()))
+            time.sleep(max(0.0, min(self._next_look, deadline) - time.monotonic()))
 
-    def _meanwhile(self, bar: console.ProgressBar, share: float) -> None:
-        """A long comparison must not miss a checkpoint that is deleted before it ends."""
-        bar(share)
-        if time.monotonic() >= self._last_look + self._interval:
+    def look_if_due(self) -> None:
+        if time.monotonic() >= self._next_look:
             self._look()
+
+    def close(self) -> None:
+        while self._waiting:
+            self._waiting.pop().close()
+        self._arrivals.close()
 
     def _look(self, final: bool = False) -> None:
         for arrival in self._arrivals.poll(final=final):
@@ -166,4 +189,4 @@ class _Inbox:
                 console.tell(f"Skipped: {arrival}")
             else:
                 self._waiting.append(arrival)
-        self._last_look = time.monotonic()
+        self._next_look = time.monotonic() + self._interval

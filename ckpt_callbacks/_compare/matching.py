@@ -18,7 +18,7 @@ from ckpt_callbacks._errors import CheckpointError
 
 # What peft adds around a base model's names, and the adapter's name, which its saves leave out.
 _PEFT_PARTS = re.compile(
-    r"(?<![^.])(base_model\.model|base_layer|modules_to_save)\.|\.default(?![^.])"
+    r"(?<![^.])(base_model\.model|base_layer|modules_to_save|default)\.|\.default$"
 )
 _DEEPEST_PREFIX = 4
 _GLIMPSE = 64

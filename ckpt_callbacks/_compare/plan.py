@@ -48,6 +48,11 @@ class Plan:
         for index, spare in enumerate((plan.only_before, plan.only_after)):
             plan.ties |= find_ties(spare, {name: pair[index] for name, pair in plan.pairs.items()})
         plan.notes += plan._skipped_notes()
+        if all(_is_one_tensor(*pair) for pair in plan.pairs.values()):
+            plan.notes.append(
+                "Both sides are the same tensors in memory, since state_dict() makes no copy. "
+                "Keep the earlier weights with copy.deepcopy(model.state_dict())."
+            )
         if plan.ties:
             plan.notes.append(
                 f"{inline(plan.ties)} is on one side only, as a tied copy of "
@@ -97,6 +102,13 @@ def _obstacle(*tensors: AnyTensor) -> str | None:
     if 0 < len(sharded) < len(tensors):
         return "only one side is sharded over ranks"
     return None
+
+
+def _is_one_tensor(old: AnyTensor, new: AnyTensor) -> bool:
+    if not (isinstance(old, Tensor) and isinstance(new, Tensor)):
+        return False
+    old, new = readable(old), readable(new)
+    return (old.device, old.data_ptr()) == (new.device, new.data_ptr())
 
 
 def _order_notes(old: Side, new: Side) -> Iterator[str]:

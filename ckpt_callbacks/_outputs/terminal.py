@@ -28,6 +28,7 @@ from ckpt_callbacks._outputs.terminal_layout import (
     table,
     verdict,
 )
+from ckpt_callbacks._rules.checkpoint_evidence import is_statistic
 from ckpt_callbacks._rules.finding import Finding
 
 Named = tuple[str, TensorFigures]
@@ -47,9 +48,9 @@ def report_lines(
     report: Report, *, top: int = DEFAULT_TOP, show: Patterns | None = None, full: bool = False
 ) -> list[Text]:
     """``show`` picks the layers to detail, and ``full`` leaves nothing out."""
-    ranked = sorted(report.tensors.items(), key=_by_change)
+    ranked = _by_change(report.tensors)
     chosen = [item for item in ranked if show.matches(item[0])] if show else ranked
-    moved = [item for item in chosen if item[1].changed]
+    moved = sorted((item for item in chosen if item[1].changed), key=lambda i: not _diverged(i[1]))
     if show:
         detail = _magnitudes(
             "Chosen layers", [i for i in report.tensors.items() if show.matches(i[0])]
@@ -73,10 +74,18 @@ def report_lines(
     )
 
 
-def _by_change(item: Named) -> tuple[bool, bool, float]:
-    tensor = item[1]
-    diverged = tensor.nonfinite_after > tensor.nonfinite_before
-    return not diverged, not tensor.changed, -(tensor.max_delta or 0.0)
+def _by_change(tensors: Mapping[str, TensorFigures]) -> list[Named]:
+    """Counters and running statistics come after the weights, whose deltas they would dwarf."""
+
+    def rank(item: Named) -> tuple[bool, bool, float]:
+        name, tensor = item
+        return not tensor.changed, is_statistic(name, tensor, tensors), -(tensor.max_delta or 0.0)
+
+    return sorted(tensors.items(), key=rank)
+
+
+def _diverged(tensor: TensorFigures) -> bool:
+    return tensor.nonfinite_after > tensor.nonfinite_before
 
 
 def _headline(report: Report) -> list[Text]:
@@ -172,7 +181,7 @@ def _largest(ranked: Sequence[Named]) -> list[Text]:
     measured = [item for item in ranked if item[1].max_delta]
     if not measured:
         return []
-    name, tensor = max(measured, key=lambda item: item[1].max_delta or 0.0)
+    name, tensor = measured[0]
     title = heading("Largest change")
     title.append(f" {_marked(number(tensor.max_delta), tensor.exact)} in {printable(name)}")
     mean, largest = _before_and_after(tensor)
@@ -224,8 +233,8 @@ def _magnitudes(title: str, items: Sequence[Named]) -> list[Text]:
 def _name(name: str, tensor: TensorFigures) -> Text:
     text = Text(printable(name), "" if tensor.changed else "dim")
     if tensor.nonfinite_after:
-        is_new = tensor.nonfinite_after > tensor.nonfinite_before
-        text.append(f"  {tensor.nonfinite_after:,} NaN or Inf", "bold red" if is_new else "dim")
+        style = "bold red" if _diverged(tensor) else "dim"
+        text.append(f"  {tensor.nonfinite_after:,} NaN or Inf", style)
     if tensor.shape_before is not None and tensor.shape_before != tensor.shape:
         text.append(f"  was {shape(tensor.shape_before)}", "yellow")
     return text

@@ -31,8 +31,7 @@ def inventory_lines(inventory: Inventory, *, show: Patterns, full: bool) -> list
     summary, tensors = inventory.summary, inventory.tensors
     outcome = (
         f"{counted(summary.tensors, 'tensor')}, {counted(summary.values, 'value')}, "
-        f"{decimal(summary.bytes)}, "
-        + (f"{summary.nonfinite:,} NaN or Inf" if summary.nonfinite else "all finite")
+        f"{decimal(summary.bytes)}, " + (_nonfinite(summary) or "all finite")
     )
     facts = {"path": located(inventory.path, inventory.step), "key": printable(inventory.key or "")}
     if show:
@@ -41,7 +40,11 @@ def inventory_lines(inventory: Inventory, *, show: Patterns, full: bool) -> list
         title, chosen = "All tensors", list(tensors)
     else:
         title = "Largest magnitudes"
-        chosen = sorted(tensors, key=lambda name: -(tensors[name].max_abs or 0.0))[:_LARGEST]
+        # Integers are counters and indices, whose size says nothing.
+        real = [name for name, tensor in tensors.items() if "int" not in tensor.dtype]
+        chosen = sorted(real or tensors, key=lambda name: -(tensors[name].max_abs or 0.0))[
+            :_LARGEST
+        ]
     return spaced(
         [
             [
@@ -79,8 +82,12 @@ def _tensors(tensors: Mapping[str, TensorContents]) -> list[Text]:
     rows: list[list[Cell]] = []
     for name, tensor in tensors.items():
         label = Text(printable(name))
-        for count, what in ((tensor.nans, "NaN"), (tensor.nonfinite - tensor.nans, "Inf")):
-            label.append(f"  {count:,} {what}" if count else "", "bold red")
+        label.append(f"  {_nonfinite(tensor)}", "bold red")
         magnitudes = number(tensor.mean_abs), number(tensor.max_abs)
         rows.append([*magnitudes, tensor.dtype, shape(tensor.shape), label])
     return table(("mean |w|", "max |w|", "dtype", "shape", "tensor"), rows, ">><<<")
+
+
+def _nonfinite(contents: GroupContents | TensorContents) -> str:
+    counts = {"NaN": contents.nans, "Inf": contents.nonfinite - contents.nans}
+    return ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)

@@ -61,9 +61,10 @@ def _shrank(tensor: TensorFigures) -> bool:
         return False
     rounding = max(rounding_step(tensor.dtype), rounding_step(tensor.dtype_before or ""))
     sideways = shrink * math.sqrt(max(0.0, 1 - cosine**2))
+    # A decay of 1e-7 a step is one or two float32 rounding steps, and that never averages out.
+    in_line = cosine < (-0.95 if shrink < 1e-3 else -0.999) or sideways <= rounding / 2
     # A few embedding rows that did learn hide in the norm, but not in the largest delta.
-    largest_possible = (1.1 * shrink + rounding) * (tensor.max_abs_before or 0.0)
-    in_line = cosine < -0.999 or sideways <= rounding / 2
+    largest_possible = (1.5 * shrink + rounding) * (tensor.max_abs_before or 0.0)
     return in_line and (tensor.max_delta or 0.0) <= largest_possible
 
 

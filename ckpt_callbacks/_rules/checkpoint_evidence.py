@@ -46,8 +46,7 @@ class PairEvidence:
         return {
             name: tensor
             for name, tensor in self.tensors.items()
-            if (tensor.values or tensor.changed)
-            and not _is_statistic(name, tensor, self.tensors.keys())
+            if (tensor.values or tensor.changed) and not is_statistic(name, tensor, self.tensors)
         }
 
     @cached_property
@@ -60,7 +59,8 @@ class PairEvidence:
         return {name: tensor for name, tensor in self.trainable.items() if tensor.changed}
 
 
-def _is_statistic(name: str, tensor: TensorFigures, names: Collection[str]) -> bool:
+def is_statistic(name: str, tensor: TensorFigures, names: Collection[str]) -> bool:
+    """Whether the tensor moves without any learning. ``names`` holds all of its model's."""
     if _STATISTIC.search(name) or (tensor.values == 1 and "int" in tensor.dtype):
         return True
     # Spectral norm keeps a pair of vectors that every forward pass moves. Weight norm has no `u`.

@@ -30,7 +30,7 @@ from ckpt_callbacks._diff.pieces import (
     whole_pieces,
 )
 
-SEGMENT = 8192
+SEGMENT = 1 << 15  # divides every chunk size
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _LOW_HALF = (1 << 32) - 1
 # Float dtype -> the integers of its width, and the bits of its infinity.

@@ -25,7 +25,7 @@ _WORTH_AT_ONCE = 1 << 24
 _WORTH_OVER_TIME = 1 << 28
 _LEAST_PER_THREAD = 1 << 19
 # Both sides of a segment are still in the L2 cache when it is refreshed.
-SEGMENT = 1 << 15
+SEGMENT = 1 << 16
 _LIKE = {
     torch.float32: np.zeros(1, np.int32),
     torch.bfloat16: np.zeros(1, np.int16),

@@ -105,7 +105,7 @@ class _Work:
         for batch, columns in zip(plan, out.split(list(map(len, plan)), dim=1), strict=True):
             before, after = gather(self.befores, batch, device), gather(self.afters, batch, device)
             quick.quick_totals(before, after, threshold, scratch, columns)
-        return wide + self._keep_tame(out.cpu().numpy().T.astype(np.float64), np.array(done))
+        return wide + self._keep_tame(out.cpu().double().numpy().T, np.array(done))
 
     def careful_pass(self, pieces: list[Piece], device: torch.device) -> None:
         if device.type == "mps":  # which has no float64

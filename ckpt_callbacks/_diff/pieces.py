@@ -14,7 +14,7 @@ from torch import Tensor
 
 _Key = TypeVar("_Key")
 
-_CPU_CHUNK = 1 << 17  # the scratch for this many values stays in cache
+_CPU_CHUNK = 3 << 16  # the scratch for this many values stays in cache
 _ACCELERATOR_CHUNK = 1 << 21  # enough work to hide a kernel launch
 _MOST_DENSIFIED = 1 << 28
 # These pack several values in a byte, or have no arithmetic, so their bits are compared.

@@ -37,20 +37,25 @@ def quick_totals(
     torch.sub(new, old, out=delta)
 
     torch.sum(torch.abs(new, out=second), 1, out=totals[Total.ABS_AFTER])
-    torch.amax(second, 1, out=totals[Total.MAX_AFTER])
+    _largest(second, totals[Total.MAX_AFTER])
     torch.sum(torch.mul(delta, old, out=second), 1, out=totals[Total.DELTA_DOT_BEFORE])
 
     torch.sum(torch.abs(old, out=first), 1, out=totals[Total.ABS_BEFORE])
-    torch.amax(first, 1, out=totals[Total.MAX_BEFORE])
+    _largest(first, totals[Total.MAX_BEFORE])
     torch.sum(first.mul_(first), 1, out=totals[Total.SQUARED_BEFORE])
 
     torch.sum(delta.abs_(), 1, out=totals[Total.ABS_DELTA])
-    torch.amax(delta, 1, out=totals[Total.MAX_DELTA])
+    _largest(delta, totals[Total.MAX_DELTA])
     torch.sum(torch.mul(delta, delta, out=first), 1, out=totals[Total.SQUARED_DELTA])
     if threshold:
         torch.sum(torch.gt(delta, threshold, out=first), 1, out=totals[Total.CHANGED])
         torch.sum(torch.eq(delta, threshold, out=first), 1, out=totals[TIES])
     torch.sum(delta.ne_(0), 1, out=totals[Total.DIFFERENT])
+
+
+def _largest(magnitudes: Tensor, out: Tensor) -> None:
+    # Magnitudes order like their bits, with NaN on top, and integers compare faster.
+    torch.amax(magnitudes.view(torch.int32), 1, out=out.view(torch.int32))
 
 
 def settle(

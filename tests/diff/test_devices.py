@@ -92,7 +92,7 @@ def test_scratch_does_not_grow_with_a_non_contiguous_tensor(dtype):
             lambda: (measure([(before, after)], refresh=True), fingerprint([after]))
         ).largest
 
-    assert largest_allocation(256) == largest_allocation(2048) <= 2**21
+    assert largest_allocation(256) == largest_allocation(2048) < 2**22
 
 
 @pytest.mark.cuda

@@ -19,6 +19,8 @@ from tests.diff.reference import (
     random_tensor,
 )
 
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
 NAN, INF = math.nan, math.inf
 HALF_AND_SINGLE = [torch.float32, torch.bfloat16, torch.float16]
 VALUES = st.one_of(st.floats(width=32), st.floats(-2, 2, width=32), st.sampled_from([0.0, -0.0]))
@@ -41,7 +43,7 @@ def test_any_values_match_float64(path, values, dtype, other_dtype, threshold):
 
 @settings(max_examples=60)
 @given(
-    sizes=st.lists(st.sampled_from([0, 1, 7, 7, 4097, 32769]), min_size=1, max_size=5),
+    sizes=st.lists(st.sampled_from([0, 1, 7, 7, 4097, 65537]), min_size=1, max_size=5),
     dtype=st.sampled_from(HALF_AND_SINGLE),
     scale=st.integers(-42, 36).map(lambda power: 10.0**power) | st.just(1.0),
     step=st.sampled_from([0.0, 1e-6, 1e-2, 1.0]),

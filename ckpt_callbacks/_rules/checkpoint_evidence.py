@@ -14,7 +14,10 @@ _STATISTIC = re.compile(
     r"|(global_|num_)?(steps?|updates|iterations?)|\w*step_count(er)?|epoch|(min|max)_val)$"
 )
 _POWER_ITERATION = re.compile(r"(?P<owner>.*_)[uv]")
-_ADAPTER = re.compile(r"(^|[._])(lora|adapters?|ia3|lokr|hada|oft|vera|prompt_embeddings)([._]|$)")
+_ADAPTER = re.compile(
+    r"(^|[._])(lora|adapters?|ia3|lokr|hada|b?oft|vera|fourierft|adaption"
+    r"|prompt_(embeddings|encoder))([._]|$)"
+)
 _WEIGHT = re.compile(r"(^|[._])weight(_[a-z0-9_]+)?$|(^|\.)lora_[^.]*$")
 # The gap between neighbouring values, relative to their size, at its widest.
 _ROUNDING_STEP = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23}

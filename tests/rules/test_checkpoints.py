@@ -141,6 +141,12 @@ def test_few_updated_starts_under_a_tenth(layers, expected):
     assert found(*pair, expect_frozen=[str(index) for index in range(layers - 1)]) == []
 
 
+@pytest.mark.parametrize("name", ["prompt_encoder.default.embedding.weight", "0.ia3_l.default"])
+def test_other_kinds_of_adapter_beside_their_base_are_quiet(name):
+    base = stack(12).state_dict()
+    assert found(base | {name: torch.randn(4, 8)}, base | {name: torch.randn(4, 8)}) == []
+
+
 def test_few_updated_judges_the_adapters_when_only_their_base_moves():
     model = Lora()
     trained(model)

@@ -43,7 +43,7 @@ def history(
         if html is not None:
             from ckpt_callbacks._outputs.html import history_html
 
-            console.save_page(html, history_html(reports))
+            console.save_page(html, history_html(reports, errors))
         if log_dir is not None:
             from ckpt_callbacks._cli.curves import Curves
 

@@ -35,11 +35,11 @@ class Patterns:
         self, value: Patterns | Pattern | Iterable[Pattern] | None, option: str = "pattern"
     ) -> None:
         self._option = option
-        self._given: list[Pattern] = (
-            value._given if isinstance(value, Patterns) else _as_list(value, option)
+        self.given: list[Pattern] = (
+            value.given if isinstance(value, Patterns) else _as_list(value, option)
         )
-        self._regexes = [item for item in self._given if not isinstance(item, str)]
-        if texts := [_translate(item, option) for item in self._given if isinstance(item, str)]:
+        self._regexes = [item for item in self.given if not isinstance(item, str)]
+        if texts := [_translate(item, option) for item in self.given if isinstance(item, str)]:
             whole_segments = rf"(?:^|\.)(?:{'|'.join(texts)})(?:\.|\Z)"
             self._regexes.append(re.compile(whole_segments, re.IGNORECASE | re.DOTALL))
 
@@ -60,16 +60,16 @@ class Patterns:
             )
 
     def __bool__(self) -> bool:
-        return bool(self._given)
+        return bool(self.given)
 
     def __iter__(self) -> Iterator[Patterns]:
-        return (Patterns(item, self._option) for item in self._given)
+        return (Patterns(item, self._option) for item in self.given)
 
     def __str__(self) -> str:
-        return ", ".join(item if isinstance(item, str) else item.pattern for item in self._given)
+        return ", ".join(item if isinstance(item, str) else item.pattern for item in self.given)
 
     def __repr__(self) -> str:
-        return f"Patterns({self._given!r})"
+        return f"Patterns({self.given!r})"
 
 
 def _as_list(value: Any, option: str) -> list[Pattern]:

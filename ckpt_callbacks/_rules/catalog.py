@@ -7,7 +7,9 @@ from difflib import get_close_matches
 from typing import Any, get_args
 
 from ckpt_callbacks._rules import (
-    checkpoints,
+    checkpoint_drift,
+    checkpoint_layout,
+    checkpoint_updates,
     declarations,
     device,
     freezing,
@@ -28,7 +30,7 @@ _SECTIONS = {
     "Freezing and declarations": (freezing, declarations),
     "Saves": (saves,),
     "The device": (device,),
-    "Checkpoint files": (checkpoints,),
+    "Checkpoint files": (checkpoint_updates, checkpoint_drift, checkpoint_layout),
 }
 
 
@@ -61,7 +63,7 @@ def checked_severity(value: Any) -> dict[str, Override]:
         return {}
     if not isinstance(value, Mapping):
         raise TypeError(
-            f'severity must map rule names to levels, like {{"no-gradient": "error"}}, not {value!r}'
+            f'severity must map rules to levels, like {{"no-gradient": "error"}}, not {value!r}'
         )
     # YAML reads an unquoted `off` as False.
     levels = {name: "off" if level is False else level for name, level in value.items()}

@@ -49,7 +49,7 @@ def cause_of(tensor: TensorEvidence, run: RunEvidence) -> Cause | None:
         return _cause_outside_the_optimizer(tensor)
     if run.skipped_steps and not tensor.own_steps:
         return Cause.SKIPPED
-    if tensor.unstepped_steps or (run.stalled_batches and not run.age):
+    if tensor.unstepped_steps >= min(run.patience, run.age):
         return Cause.UNSTEPPED
     if tensor.gradient is Gradient.NONE:
         return Cause.NO_GRADIENT

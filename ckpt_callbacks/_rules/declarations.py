@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ckpt_callbacks._diff.text import listed
 from ckpt_callbacks._rules.causes import Cause, Idle, cause_of, main_cause
 from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence
 from ckpt_callbacks._rules.finding import Finding, Rule, Severity
@@ -37,12 +38,7 @@ EXPECTED_FROZEN = Rule(
 
 
 def expected_update(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
-    for pattern in run.expect_update:
-        tensors = [
-            tensor
-            for tensor in run.tensors.values()
-            if not tensor.info.is_buffer and pattern.matches(tensor.name)
-        ]
+    for pattern, tensors in run.expect_update.items():
         severity = _severity(tensors, run)
         if severity is None or not run.unsaid(EXPECTED_UPDATE, severity, tensors):
             continue
@@ -58,11 +54,27 @@ def expected_update(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
             severity,
             tensors,
             run,
-            f"under expect_update={str(pattern)!r} [is|are] not learning",
+            f"under expect_update={pattern!r} [is|are] not learning",
             f"{fix}. If they start later, take the pattern out of expect_update.",
             noun="tensor",
             detail=detail,
         )
+
+
+def critical_components(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
+    tensors = list({t.name: t for under in run.critical.values() for t in under}.values())
+    if not run.critical or run.has_said(EXPECTED_UPDATE, "warning"):
+        return
+    if tensors and _severity(tensors, run) is None:
+        return
+    yield EXPECTED_UPDATE.finding(
+        "warning",
+        [tensor.name for tensor in tensors],
+        f"None of the preset's critical components ({', '.join(run.critical)}) is updating"
+        + (f":\n{listed(t.name for t in tensors)}" if tensors else ": no tensor has such a name."),
+        "check that they require gradients and are in the optimizer, or choose other categories.",
+        run.step,
+    )
 
 
 def _severity(tensors: list[TensorEvidence], run: RunEvidence) -> Severity | None:
@@ -86,10 +98,12 @@ def _is_overdue(tensor: TensorEvidence, run: RunEvidence) -> bool:
     if cause is Cause.ZERO_RATE:
         return tensor.waited_steps >= run.patience and not tensor.scheduled
     rate_too_low = tensor.rate_rising or (tensor.warming_up and cause is not Cause.UNEXPLAINED)
-    if rate_too_low and tensor.gradient not in (Gradient.NONE, Gradient.DISCARDED):
-        # A zero gradient may only be waiting for a gate that the low rate has not yet opened.
-        if tensor.gradient is not Gradient.ZERO or not run.has_learned:
-            return False
+    # A zero gradient may only be waiting for a gate that the low rate has not yet opened.
+    behind_gate = tensor.gradient is Gradient.ZERO and not run.has_learned
+    if rate_too_low and (
+        behind_gate or tensor.gradient in (Gradient.PRESENT, Gradient.NOT_CHECKED)
+    ):
+        return False
     return run.is_due(tensor) and (tensor.idle_steps > 2 or tensor.idle_steps >= run.patience)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from typing import Literal
@@ -47,11 +47,21 @@ class TensorInfo:
     values: int
     dtype: str
     kind: str
+    aliases: tuple[str, ...] = ()  # its other names, when it is tied or its module is shared
     is_buffer: bool = False
     beside_statistics: bool = False  # its module keeps running statistics
     unregistered: Literal["", "container", "cast"] = ""
     bypassed: bool = False  # under a layer whose parent reads the weight and never calls it
     misspelling: str = ""  # an assignment that was meant to freeze it
+
+
+def names_under(patterns: Patterns, infos: Collection[TensorInfo]) -> set[str]:
+    """The tensors that patterns match. Aliases count for a pattern that matches nothing else."""
+    names: set[str] = set()
+    for pattern in patterns:
+        direct = [info.name for info in infos if pattern.matches(info.name)]
+        names.update(direct or (i.name for i in infos if any(map(pattern.matches, i.aliases))))
+    return names
 
 
 @dataclass(slots=True)
@@ -123,7 +133,10 @@ class RunEvidence:
     stalled_batches: int = 0  # since the last step
     not_accumulating: bool = False  # accumulation cannot explain the stalled batches
 
-    expect_update: Patterns = field(default_factory=lambda: Patterns(None))
+    # Each expect_update pattern, and the parameters under it.
+    expect_update: Mapping[str, list[TensorEvidence]] = field(default_factory=dict)
+    # The same for the components that the categories' preset calls critical.
+    critical: Mapping[str, list[TensorEvidence]] = field(default_factory=dict)
     said: Set[Said] = frozenset()
 
     @property

@@ -85,13 +85,12 @@ def nothing_trainable(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
                 f"{fix} If the loop unfreezes them itself, pass {switch_off(NOTHING_TRAINABLE)}.",
                 run.step,
             )
-    elif not any(tensor.trainable for tensor in adapters):
-        if tensors := run.unsaid(NOTHING_TRAINABLE, "warning", adapters):
-            fix = f'{_UNFREEZE_ADAPTERS} If they should stay fixed, pass expect_frozen=["lora_*"].'
-            claim = "[is|are] frozen, and the model has no other adapter"
-            yield about(
-                NOTHING_TRAINABLE, "warning", tensors, run, claim, fix, noun="adapter tensor"
-            )
+        return
+    tensors = run.unsaid(NOTHING_TRAINABLE, "warning", adapters)
+    if tensors and not any(tensor.trainable for tensor in adapters):
+        fix = f'{_UNFREEZE_ADAPTERS} If they should stay fixed, pass expect_frozen=["lora_*"].'
+        claim = "[is|are] frozen, and the model has no other adapter"
+        yield about(NOTHING_TRAINABLE, "warning", tensors, run, claim, fix, noun="adapter tensor")
 
 
 def frozen_moved(run: RunEvidence, idle: Idle) -> Iterator[Finding]:

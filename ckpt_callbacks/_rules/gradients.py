@@ -55,7 +55,7 @@ ZERO_GRADIENT = Rule(
 # For each state of the forward pass: what was seen, and what to do.
 _FORWARD_ADVICE = {
     Forward.RAN: (
-        "The module ran, but its output is cut off from the loss",
+        "The module ran, but was cut off from the loss",
         "look between it and the loss for .detach(), .data, .item(), torch.tensor(...), argmax, "
         "or an output that is never used.",
     ),

@@ -33,6 +33,7 @@ _RULES = (
     freezing.misspelt_freeze,
     freezing.frozen_stats_drift,
     declarations.expected_update,
+    declarations.critical_components,
     declarations.expected_frozen,
     updates.nothing_learning,
 )
@@ -51,6 +52,17 @@ def diagnose(run: RunEvidence) -> list[Finding]:
     """The findings that the evidence supports and that have not been reported yet."""
     idle = idle_by_cause(run)
     return [finding for rule in _RULES for finding in rule(run, idle)]
+
+
+def without_repeats(findings: list[Finding]) -> list[Finding]:
+    """A broken declaration names its cause, so a milder finding on the same tensors can go."""
+    declared = {
+        name
+        for finding in findings
+        if finding.rule == declarations.EXPECTED_UPDATE.name and finding.severity == "error"
+        for name in finding.names
+    }
+    return [f for f in findings if f.severity == "error" or not f.names or set(f.names) - declared]
 
 
 def is_suspect(tensor: TensorEvidence, run: RunEvidence) -> bool:

@@ -26,7 +26,7 @@ def about(
     noun: str = "trainable tensor",
     detail: str = "",
 ) -> Finding:
-    """A finding on some tensors. ``claim`` follows their count, with ``[singular|plural]`` words."""
+    """A finding on tensors. ``claim`` follows their count, with ``[singular|plural]`` words."""
     names = [tensor.name for tensor in tensors]
     values = sum(tensor.info.values for tensor in tensors)
     claim = _VERB_FORMS.sub(r"\1" if len(names) == 1 else r"\2", claim)
@@ -45,7 +45,9 @@ def way_out(rule: Rule, tensors: Sequence[TensorEvidence], run: RunEvidence) -> 
     patterns = _covering_patterns([tensor.name for tensor in tensors], run)
     if patterns is None:
         return switch_off(rule)
-    return f"{'ignore' if changes else 'expect_frozen'}={json.dumps(patterns, separators=',:')}"
+    return (
+        f"{'ignore' if changes else 'expect_frozen'}={json.dumps(patterns, separators=(',', ':'))}"
+    )
 
 
 def _covering_patterns(names: list[str], run: RunEvidence) -> list[str] | None:

@@ -1,0 +1,185 @@
+"""Count real steps, under accumulation, gradient scaling and any number of optimizers."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ckpt_callbacks._live import step_hooks
+from ckpt_callbacks._live.host import Host
+from ckpt_callbacks._live.optimizers import Stepper
+from ckpt_callbacks._live.scalars import to_floats
+from ckpt_callbacks._live.shards import is_a
+from ckpt_callbacks._live.skips import SkipDetector
+
+
+class Batch(Enum):
+    """What the framework knows of a batch. Optimizer hooks have the last word."""
+
+    UNKNOWN = auto()
+    ACCUMULATED = auto()
+    STEPPED = auto()
+    STEPPED_OR_SKIPPED = auto()  # a gradient scaler decided
+
+
+class _Step(NamedTuple):
+    rates: list[Any]
+    found_inf: Tensor | None  # fused optimizers step even on overflow, and do nothing
+
+
+class Clock:
+    def __init__(self, host: Host, between_ranks: bool) -> None:
+        self._models = list(host.models.values())
+        self._steppers = weakref.WeakKeyDictionary({o: Stepper(o) for o in host.optimizers})
+        host.optimizers.clear()  # an optimizer that the user drops must be freed
+        self._unrelated: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._stepping = 0
+        self._batch: dict[Stepper, _Step] = {}
+        # The steps since the last settle(). None is a skip; an empty one had no known optimizer.
+        self._unsettled: list[dict[Stepper, _Step] | None] = []
+        self.fault: Exception | None = None
+        self.on_gradients: Callable[[Stepper], None] = lambda stepper: None
+        self.on_step_without_batch: Callable[[], None] | None = None
+        self.before_first_step: Callable[[], None] | None = None
+        self.counts_batches = not self._steppers  # weights are updated by hand
+        self.real_steps = self.skipped_steps = self.zero_rate_steps = self.stalled_batches = 0
+        self._skips = SkipDetector(self._hookable, between_ranks) if host.may_skip_unseen else None
+
+    def start(self) -> None:
+        step_hooks.subscribe(self)
+        if self._skips:
+            self._skips.watch_all()
+
+    @property
+    def steppers(self) -> list[Stepper]:
+        """The one that stepped last comes last."""
+        return sorted(self._steppers.values(), key=lambda stepper: stepper.last_real_step)
+
+    def tick(self, batch: Batch) -> int:
+        """End a batch, and return how many steps it adds."""
+        if self.fault is not None:
+            raise self.fault
+        if self.before_first_step is not None:
+            self._begin()
+        if self._stepping:  # a step raised, and the user's loop went on
+            self._stepping = 0
+            for stepper in self._steppers.values():
+                stepper.depth = 0
+        stepped = bool(self._batch) or batch is Batch.STEPPED
+        stepped |= self.counts_batches and batch is not Batch.ACCUMULATED
+        if stepped:
+            skips = self._skips.after_step() if self._skips else 0
+        elif batch is Batch.UNKNOWN:
+            skips = self._skips.after_no_step() if self._skips else 0
+        else:
+            skips = int(batch is Batch.STEPPED_OR_SKIPPED)
+        if skips:
+            self._unsettled += [None] * skips
+            self.skipped_steps += skips
+        if stepped:
+            self._unsettled.append(self._batch)
+            self._batch = {}
+        if stepped or skips:
+            self.stalled_batches = 0
+        elif batch is Batch.UNKNOWN:
+            self.stalled_batches += 1
+        return stepped + skips
+
+    def settle(self) -> int:
+        """Read what the steps since the last call left on the device. Returns the real ones."""
+        unsettled, self._unsettled = self._unsettled, []
+        self._unrelated.clear()
+        steps = [step for batch in unsettled for step in (batch or {}).values()]
+        numbers = iter(to_floats([x for step in steps for x in (step.found_inf, *step.rates)]))
+        before = self.real_steps
+        for stepper in self._steppers.values():
+            for history in stepper.histories.values():
+                history.positive_steps = 0
+        self.skipped_steps -= unsettled.count(None)
+        for batch in unsettled:
+            self._settle_batch(batch, numbers)
+        return self.real_steps - before
+
+    def close(self) -> None:
+        step_hooks.unsubscribe(self)
+        if self._skips:
+            self._skips.close()
+
+    def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
+        if (stepper := self._steppers.get(optimizer) or self._adopt(optimizer)) is None:
+            return
+        if self.before_first_step is not None:
+            self._begin()
+        stepper.depth += 1
+        if stepper.depth == 1:
+            self._stepping += 1
+            # A closure runs backward inside the step. Without one, the step may clear gradients.
+            stepper.has_closure = has_closure
+            if not has_closure:
+                self.on_gradients(stepper)
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        if (stepper := self._steppers.get(optimizer)) is None or not stepper.depth:
+            return
+        stepper.depth -= 1
+        if stepper.depth:
+            return
+        self._stepping -= 1
+        stepper.keep_alive, self.counts_batches = None, False
+        if stepper.has_closure:
+            self.on_gradients(stepper)
+        # An optimizer that sets its own rate has lr=None.
+        rates = [1.0 if (lr := group.get("lr")) is None else lr for group in optimizer.param_groups]
+        if rates and isinstance(rates[0], Tensor):  # schedulers overwrite these in place
+            rates = [rate.clone() if isinstance(rate, Tensor) else rate for rate in rates]
+        if (earlier := self._batch.get(stepper)) is None:
+            self._batch[stepper] = _Step(rates, getattr(optimizer, "found_inf", None))
+        elif len(earlier.rates) < len(stepper.histories) or not self.real_steps:
+            earlier.rates.extend(rates)  # DeepSpeed steps its groups one at a time
+        if self.on_step_without_batch:
+            self.on_step_without_batch()
+
+    def _begin(self) -> None:
+        callback, self.before_first_step = self.before_first_step, None
+        if callback is not None and not self.counts_batches:
+            callback()
+
+    def _adopt(self, optimizer: Optimizer) -> Stepper | None:
+        # An optimizer that runs inside another's step is part of that one.
+        if self._stepping or optimizer in self._unrelated:
+            return None
+        stepper = Stepper(optimizer)
+        ours = {id(parameter) for model in self._models for parameter in model.parameters()}
+        if not any(id(parameter) in ours for parameter in stepper.parameters()):
+            self._unrelated.add(optimizer)
+            return None
+        self._steppers[optimizer] = stepper
+        return stepper
+
+    def _settle_batch(self, batch: dict[Stepper, _Step] | None, numbers: Iterator[float]) -> None:
+        real, any_rate = batch == {}, batch == {}
+        for stepper, step in (batch or {}).items():
+            overflowed, rates = next(numbers), [next(numbers) for _ in step.rates]
+            if overflowed:
+                continue
+            real, stepper.last_real_step = True, self.real_steps + 1
+            for index, rate in enumerate(rates[: len(stepper.groups)]):
+                stepper.histories[index].add(rate)
+            any_rate |= any(rates)
+        self.skipped_steps = 0 if real else self.skipped_steps + 1
+        if real:
+            self.real_steps += 1
+            self.zero_rate_steps = 0 if any_rate else self.zero_rate_steps + 1
+
+    def _hookable(self) -> list[Tensor]:
+        return [
+            parameter
+            for model in self._models
+            for parameter in model.parameters()
+            if parameter.requires_grad and not is_a(parameter, "UninitializedTensorMixin")
+        ]

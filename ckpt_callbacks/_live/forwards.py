@@ -1,0 +1,88 @@
+"""Short-lived forward hooks: did a suspect's module run, with gradients on, under what autocast?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from ckpt_callbacks._live.shards import is_a
+from ckpt_callbacks._rules.evidence import Forward
+
+
+class _Probe:
+    def __init__(self, device_type: str) -> None:
+        self._device_type = device_type
+        self.seen = Forward.NEVER_RAN
+        self.autocast: torch.dtype | None = None
+
+    def __call__(self, module: nn.Module, args: Any) -> None:
+        if torch.compiler.is_compiling() or self.seen is Forward.RAN:
+            return
+        self.seen = Forward.RAN if torch.is_grad_enabled() else Forward.RAN_WITHOUT_GRADIENTS
+        if self._device_type and torch.is_autocast_enabled(self._device_type):
+            self.autocast = torch.get_autocast_dtype(self._device_type)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A model pickled meanwhile must load without this package. ``{}.get(module, args)``
+        # hands the arguments back, which makes it a hook that does nothing.
+        return getattr, ({}, "get")
+
+
+class ForwardWatch:
+    def __init__(self, models: Iterable[nn.Module], device_type: str = "") -> None:
+        self._models = list(models)
+        self._device_type = (
+            device_type if device_type and torch.amp.is_autocast_available(device_type) else ""
+        )
+        self._probes: dict[nn.Module, _Probe] = {}
+        self._controls: list[nn.Module] = []
+        self._handles: list[RemovableHandle] = []
+
+    def follow(self, modules: Iterable[nn.Module], controls: Iterable[nn.Module] = ()) -> None:
+        """``controls`` are known to run. If none is seen to, hooks cannot be trusted."""
+        self.close()
+        if not (modules := list(modules)):
+            return
+        self._controls = list(controls)
+        untouchable = self._untouchable()
+        for module in dict.fromkeys([*modules, *self._controls]):
+            if id(module) not in untouchable:
+                self._probes[module] = _Probe(self._device_type)
+                self._handles.append(module.register_forward_pre_hook(self._probes[module]))
+
+    def seen(self, module: nn.Module) -> Forward:
+        if (probe := self._probes.get(module)) is None:
+            return Forward.UNKNOWN
+        controls = [self._probes[control] for control in self._controls if control in self._probes]
+        blind = controls and all(control.seen is Forward.NEVER_RAN for control in controls)
+        return Forward.UNKNOWN if blind and probe.seen is Forward.NEVER_RAN else probe.seen
+
+    def autocast(self) -> torch.dtype | None:
+        return next((probe.autocast for probe in self._probes.values() if probe.autocast), None)
+
+    def close(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+        self._probes = {}
+
+    def _untouchable(self) -> set[int]:
+        return {
+            id(inner)
+            for model in self._models
+            for module in model.modules()
+            if _resists_hooks(module)
+            for inner in module.modules()
+        }
+
+
+def _resists_hooks(module: nn.Module) -> bool:
+    if is_a(module, "OptimizedModule", "ScriptModule"):
+        return True
+    if vars(module).get("_compiled_call_impl") or vars(module).get("_compiler_ctx"):
+        return True
+    # A hook turns off this layer's fused inference path, whose results differ in the last bits.
+    return isinstance(module, nn.TransformerEncoderLayer) and not module.training

@@ -1,0 +1,154 @@
+"""Gather evidence on gradients: everyone's at the step before a check, suspects' at every step."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from ckpt_callbacks._live.inventory import Entry
+from ckpt_callbacks._live.optimizers import Stepper
+from ckpt_callbacks._live.scalars import largest_magnitudes, to_floats
+
+# Enough to tell a gradient that is cleared later from one that was zero all along.
+_ARRIVALS_MEASURED = 4
+
+
+@dataclass(slots=True)
+class Trace:
+    """One tensor's gradients since the previous check."""
+
+    followed: bool = False  # looked at in every step
+    hooked: bool = False
+    looks: int = 0
+    present: int = 0
+    frozen_looks: int = 0  # requires_grad was off at the step
+    renewed: bool = False  # while frozen, it got a gradient that it did not have before
+    in_eval: bool = False
+    arrivals: int = 0  # in backward
+    size: float = 0.0
+    arrival_size: float = 0.0
+    unread_size: Tensor | None = None
+    unread_arrival_size: Tensor | None = None
+
+
+class GradientWatch:
+    def __init__(self) -> None:
+        self.check_is_next = True
+        self.fault: Exception | None = None
+        self.outsiders_with_gradient: set[int] = set()
+        self._by_tensor: dict[int, list[Entry]] = {}
+        self._unheld: list[Entry] = []
+        self._suspects: dict[Stepper | None, list[Entry]] = {}
+        self._traces: dict[Entry, Trace] = defaultdict(Trace)
+        self._looked: set[Stepper] = set()
+        self._looked_before_check: set[Stepper] = set()
+        self._regular: set[Stepper] = set()
+        self._frozen_gradients: dict[Entry, tuple[Tensor, int]] = {}
+        self._handles: list[RemovableHandle] = []
+
+    def follow(
+        self,
+        entries: Iterable[Entry],
+        owners: Mapping[Entry, Stepper],
+        suspects: Iterable[Entry],
+    ) -> None:
+        """Begin an interval. A suspect with no owner is looked at whichever optimizer steps."""
+        self.close()
+        self._by_tensor, self._unheld = defaultdict(list), []
+        for entry in entries:
+            self._by_tensor[id(entry.shard.tensor)].append(entry)
+            if entry not in owners and entry.shard.tensor.requires_grad:
+                self._unheld.append(entry)
+        for entry in suspects:
+            self._suspects.setdefault(owners.get(entry), []).append(entry)
+            trace, tensor = self._traces[entry], entry.shard.tensor
+            trace.followed = True
+            if entry.shard.reports_arrival and tensor.requires_grad and tensor.is_leaf:
+                trace.hooked = True
+                hook = partial(self._arrived, entry, trace)
+                self._handles.append(tensor.register_post_accumulate_grad_hook(hook))
+        self._frozen_gradients = {
+            e: g for e, g in self._frozen_gradients.items() if e in self._traces
+        }
+
+    def at_step(self, stepper: Stepper) -> None:
+        # An optimizer that sat out the step before the last check may well do so again.
+        if self.check_is_next or not (stepper in self._regular or stepper in self._looked):
+            self._look(self._everything_in(stepper))
+            self._looked.add(stepper)
+            if self.check_is_next:
+                self._looked_before_check.add(stepper)
+        elif self._suspects:
+            self._look([*self._suspects.get(stepper, ()), *self._suspects.get(None, ())])
+
+    def collect(self) -> Mapping[Entry, Trace]:
+        """End an interval, with one wait for the device."""
+        if self.fault is not None:
+            raise self.fault
+        traces, self._traces = self._traces, defaultdict(Trace)
+        self._regular, self._looked_before_check = self._looked_before_check, set()
+        self._looked.clear()
+        unread = [size for t in traces.values() for size in (t.unread_size, t.unread_arrival_size)]
+        sizes = iter(to_floats(unread))
+        for trace in traces.values():
+            trace.size = next(sizes)
+            trace.arrival_size = max(trace.arrival_size, next(sizes))
+        return traces
+
+    def close(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+        self._suspects = {}
+
+    def _everything_in(self, stepper: Stepper) -> list[Entry]:
+        entries = list(self._unheld)
+        for parameter in stepper.parameters():
+            if (own := self._by_tensor.get(id(parameter))) is not None:
+                entries += own
+            elif parameter.grad is not None:
+                self.outsiders_with_gradient.add(id(parameter))
+        return entries
+
+    def _look(self, entries: list[Entry]) -> None:
+        traces, gradients = [], []
+        for entry in entries:
+            trace, gradient = self._traces[entry], entry.shard.gradient()
+            trace.looks += 1
+            trace.in_eval = not entry.module.training
+            frozen = not entry.shard.tensor.requires_grad
+            trace.frozen_looks += frozen
+            if gradient is None:
+                continue
+            trace.present += 1
+            traces.append(trace)
+            gradients.append(gradient)
+            if frozen:
+                earlier, version = self._frozen_gradients.get(entry, (gradient, gradient._version))
+                trace.renewed |= earlier is not gradient or version != gradient._version
+                self._frozen_gradients[entry] = gradient, gradient._version
+        for trace, size in zip(traces, largest_magnitudes(gradients), strict=True):
+            trace.unread_size = _larger(trace.unread_size, size)
+
+    def _arrived(self, entry: Entry, trace: Trace, _: Tensor) -> None:
+        trace.arrivals += 1
+        if trace.arrivals > _ARRIVALS_MEASURED:
+            return
+        try:
+            if (gradient := entry.shard.gradient()) is None:  # an earlier hook has used it up
+                trace.arrival_size = math.inf
+            else:
+                size = largest_magnitudes([gradient])[0]
+                trace.unread_arrival_size = _larger(trace.unread_arrival_size, size)
+        except Exception as error:  # raised at the check, never inside the user's backward
+            self.fault = error
+
+
+def _larger(earlier: Tensor | None, size: Tensor) -> Tensor:
+    return size if earlier is None else torch.maximum(earlier.to(size.device), size)

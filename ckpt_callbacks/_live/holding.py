@@ -1,0 +1,67 @@
+"""Which optimizer holds which tensor, directly, through master weights, or through an engine."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Set
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ckpt_callbacks._live.inventory import Entry
+from ckpt_callbacks._live.optimizers import Group, Stepper, groups_of
+
+
+@dataclass(frozen=True)
+class Holding:
+    groups: dict[Entry, Group]
+    mastered: set[Entry]
+    outsiders: int  # trainable tensors that an optimizer holds and the models do not
+    stale_outsiders: int
+
+
+def find_holding(
+    entries: Collection[Entry], steppers: Iterable[Stepper], with_gradient: Set[int]
+) -> Holding:
+    """Of two optimizers that hold a tensor, the later wins. ``with_gradient`` holds tensor ids."""
+    by_tensor: dict[int, tuple[Tensor, Group]] = {}
+    last_groups: list[Group] = []
+    for stepper in steppers:
+        last_groups = groups_of(stepper)
+        for group in last_groups:
+            by_tensor.update((id(tensor), (tensor, group)) for tensor in group.settings["params"])
+    groups, mastered, unheld = {}, set(), []
+    for entry in entries:
+        if (found := by_tensor.get(id(entry.shard.tensor))) is not None:
+            groups[entry] = found[1]
+        elif entry.shard.under_engine:
+            if (index := entry.shard.engine_group) is not None and index < len(last_groups):
+                groups[entry] = last_groups[index]
+                mastered.add(entry)
+        elif entry.shard.tensor.requires_grad:
+            unheld.append(entry)
+    if mastered:  # the engine's flat partitions are no tensors of the user's
+        return Holding(groups, mastered, 0, 0)
+    ours = {id(entry.shard.tensor) for entry in entries}
+    outsiders = [found for key, found in by_tensor.items() if key not in ours]
+    active = [found for found in outsiders if id(found[0]) in with_gradient]
+    masters = _match_masters(unheld, active)
+    trainable = [tensor for tensor, _ in outsiders if tensor.requires_grad]
+    stale = sum(id(tensor) not in with_gradient for tensor in trainable)
+    return Holding(groups | masters, set(masters), len(trainable), stale)
+
+
+def _match_masters(unheld: list[Entry], active: list[tuple[Tensor, Group]]) -> dict[Entry, Group]:
+    """Master weights are outsiders that do get gradients, and match by shape or in total size."""
+    if not (unheld and active):
+        return {}
+    by_shape = defaultdict(list)
+    for tensor, group in reversed(active):
+        by_shape[tuple(tensor.shape)].append((tensor, group))
+    matched = {}
+    for entry in unheld:
+        twins = by_shape[entry.info.shape]
+        if twins and twins[-1][0].element_size() > entry.shard.tensor.element_size():
+            matched[entry] = twins.pop()[1]
+    same_size = sum(e.info.values for e in unheld) == sum(tensor.numel() for tensor, _ in active)
+    return dict.fromkeys(unheld, active[0][1]) | matched if same_size else matched

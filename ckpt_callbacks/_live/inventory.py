@@ -1,0 +1,221 @@
+"""Every tensor of the models, under the name that the user knows it by."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from ckpt_callbacks._diff.categories import kind_of
+from ckpt_callbacks._diff.names import named_modules
+from ckpt_callbacks._live.shards import Shard, flat_shards, resharded, shard_of
+from ckpt_callbacks._rules.evidence import TensorInfo
+
+_OWN_ATTRIBUTES = frozenset(vars(nn.Module()))
+_PARAMETER_TYPOS = (
+    "require_grad",
+    "required_grad",
+    "requires_grads",
+    "require_grads",
+    "requires_grad_",
+)
+_MODULE_TYPOS = ("requires_grad", *_PARAMETER_TYPOS)
+# Modules also keep vocabularies and data in lists, so the search for hidden layers is bounded.
+_MOST_ITEMS = 256
+_MOST_NESTING = 2
+
+_Unregistered = Literal["", "container", "cast"]
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """A tensor. The same object stands for it from one check to the next."""
+
+    info: TensorInfo
+    shard: Shard
+    module: nn.Module  # the module whose forward pass uses it
+
+
+class Inventory:
+    def __init__(self, models: Mapping[str, nn.Module]) -> None:
+        self.models = models
+        self.entries: dict[str, Entry] = {}
+
+    @property
+    def is_sharded(self) -> bool:
+        return any(entry.shard.copies for entry in self.entries.values())
+
+    def refresh(self) -> None:
+        """Walk the models again: layers are added, replaced and unfrozen during a run."""
+        walk = _Walk(self.entries)
+        for prefix, model in self.models.items():
+            walk.add_model(prefix, model)
+        walk.add_unregistered()
+        self.entries = walk.finish()
+
+
+class _Walk:
+    def __init__(self, previous: Mapping[str, Entry]) -> None:
+        self._previous = previous
+        self._entries: dict[str, Entry] = {}
+        self._modules: dict[str, nn.Module] = {}
+        self._module_names: dict[int, str] = {}
+        self._tensor_names: dict[int, str] = {}
+        self._aliases: dict[str, list[str]] = {}
+        self._stand_ins: dict[int, Tensor] = {}
+        self._misspelt: dict[str, str] = {}
+
+    def add_model(self, prefix: str, model: nn.Module, unregistered: _Unregistered = "") -> None:
+        flattened: dict[int, dict[str, Shard]] = {}
+        for module, attribute, shard in flat_shards(model):
+            flattened.setdefault(id(module), {})[attribute] = shard
+        for path, module in named_modules(model):
+            if id(module) in self._module_names:
+                continue
+            path = _joined(prefix, path)
+            self._modules[path], self._module_names[id(module)] = module, path
+            self._stand_ins.update(resharded(module))
+            inherited = self._misspelt.get(path.rpartition(".")[0])
+            if typo := _typo(module, _MODULE_TYPOS, "module") or inherited:
+                self._misspelt[path] = typo
+            for attribute, shard in flattened.get(id(module), {}).items():
+                self._add(path, attribute, shard, unregistered)
+            for attribute, parameter in module._parameters.items():
+                if parameter is not None and not hasattr(parameter, "_fsdp_flattened"):
+                    self._add_tensor(path, attribute, parameter, unregistered)
+            for attribute, buffer in module._buffers.items():
+                if buffer is not None and attribute not in module._non_persistent_buffers_set:
+                    self._add_tensor(path, attribute, buffer, unregistered, is_buffer=True)
+
+    def add_unregistered(self) -> None:
+        for path, module in list(self._modules.items()):
+            attributes = vars(module)
+            for key in sorted(attributes.keys() - _OWN_ATTRIBUTES):
+                for attribute, value in _contents(key, attributes[key]):
+                    if isinstance(value, nn.Module):
+                        if id(value) not in self._module_names:
+                            self.add_model(_joined(path, attribute), value, "container")
+                    elif (source := _parameter_behind(value)) is not None:
+                        source = self._stand_ins.get(id(source), source)
+                        if id(source) not in self._tensor_names:
+                            way: _Unregistered = "container" if source is value else "cast"
+                            self._add_tensor(path, attribute, source, way)
+
+    def finish(self) -> dict[str, Entry]:
+        for path, module in self._modules.items():
+            for key, child in module._modules.items():
+                home = self._module_names.get(id(child))
+                if home and home != (alias := _joined(path, key)):
+                    for name in self._entries:
+                        if name.startswith(f"{home}."):
+                            self._aliases.setdefault(name, []).append(alias + name[len(home) :])
+        for name, aliases in self._aliases.items():
+            entry = self._entries[name]
+            if entry.info.aliases != tuple(aliases):
+                entry.info = replace(entry.info, aliases=tuple(aliases))
+        return self._entries
+
+    def _add_tensor(
+        self,
+        path: str,
+        attribute: str,
+        tensor: Tensor,
+        unregistered: _Unregistered,
+        is_buffer: bool = False,
+    ) -> None:
+        tensor = self._stand_ins.get(id(tensor), tensor)
+        if (first_name := self._tensor_names.get(id(tensor))) is not None:
+            self._aliases.setdefault(first_name, []).append(_joined(path, attribute))
+        else:
+            self._add(path, attribute, shard_of(tensor), unregistered, is_buffer)
+
+    def _add(
+        self,
+        path: str,
+        attribute: str,
+        shard: Shard,
+        unregistered: _Unregistered,
+        is_buffer: bool = False,
+    ) -> None:
+        name, tensor, shape = _joined(path, attribute), shard.tensor, shard.shape
+        self._tensor_names[id(tensor)] = name
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        typo = _typo(tensor, _PARAMETER_TYPOS, "parameter") or self._misspelt.get(path, "")
+        entry = self._previous.get(name)
+        # Buffers are often updated by assignment, so for them the name is the identity.
+        if (
+            entry is None
+            or not (is_buffer or entry.shard.tensor is tensor)
+            or ((entry.info.shape, entry.info.dtype) != (shape, dtype))
+        ):
+            module = self._modules[path]
+            info = TensorInfo(
+                name=name,
+                shape=shape,
+                values=0 if nn.parameter.is_lazy(tensor) else math.prod(shape),
+                dtype=dtype,
+                kind=kind_of(name, module),
+                is_buffer=is_buffer,
+                beside_statistics=module._buffers.get("running_mean") is not None,
+                unregistered=unregistered,
+                bypassed=self._is_bypassed(path),
+            )
+            entry = Entry(info, shard, self._caller(path))
+        if entry.info.misspelling != typo:
+            entry.info = replace(entry.info, misspelling=typo)
+        entry.shard = shard
+        self._entries[name] = entry
+
+    def _is_bypassed(self, path: str) -> bool:
+        parent, found, inside = f".{path}".rpartition(".out_proj.")
+        attention = isinstance(self._modules.get(parent[1:]), nn.MultiheadAttention)
+        return bool(found) and attention and inside.startswith("lora_")
+
+    def _caller(self, path: str) -> nn.Module:
+        """Some modules only hold tensors for their parent and are never called themselves."""
+        module = self._modules[path]
+        parent = self._modules.get(path.rpartition(".")[0]) if path else None
+        holder = isinstance(module, nn.ParameterList | nn.ParameterDict)
+        return (
+            parent
+            if parent is not None and (holder or isinstance(parent, nn.MultiheadAttention))
+            else module
+        )
+
+
+def _joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path and name else path or name
+
+
+def _typo(owner: object, typos: tuple[str, ...], noun: str) -> str:
+    attributes = vars(owner)
+    if attributes.keys().isdisjoint(typos):
+        return ""
+    return next((f"{noun}.{typo} = False" for typo in typos if attributes.get(typo) is False), "")
+
+
+def _contents(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """The modules and tensors in an attribute, through plain lists and dicts."""
+    if isinstance(value, nn.Module | Tensor):
+        yield name, value
+    elif isinstance(value, list | tuple | dict) and depth < _MOST_NESTING:
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in islice(items, _MOST_ITEMS):
+            if not isinstance(item, str | int | float):
+                yield from _contents(f"{name}.{key}", item, depth + 1)
+
+
+def _parameter_behind(value: Tensor) -> Tensor | None:
+    """The value if it is a parameter, or the parameter that ``.to()`` turned into it."""
+    if isinstance(value, nn.Parameter):
+        return None if hasattr(value, "_fsdp_flattened") else value
+    node: Any = value.grad_fn if not value._is_view() else None
+    source = None
+    while node is not None and node.name().startswith("ToCopy"):
+        node = node.next_functions[0][0]
+        source = getattr(node, "variable", None)
+    return source if isinstance(source, nn.Parameter) else None

@@ -1,0 +1,171 @@
+"""Fold each check's sighting into the run's evidence. Every rank keeps the same ledger."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+
+from ckpt_callbacks._diff.figures import Total
+from ckpt_callbacks._live.options import Options
+from ckpt_callbacks._live.sighting import Sighting, TensorSighting
+from ckpt_callbacks._rules.evidence import (
+    Forward,
+    Gradient,
+    RunEvidence,
+    Said,
+    TensorEvidence,
+    TensorInfo,
+    names_under,
+)
+
+_ABSENT = (Gradient.NONE, Gradient.DISCARDED, Gradient.ZERO)
+
+
+class Ledger:
+    def __init__(self, options: Options, *, managed: bool, resumed: bool) -> None:
+        self._options, self._managed = options, managed
+        self.resumed = resumed
+        self.has_learned = False
+        self.tensors: dict[str, TensorEvidence] = {}
+        self.learned_in_window: set[str] = (
+            set()
+        )  # moved with a gradient since the last logged check
+        self._age = 0
+        self._opening = self._drifts_on_purpose = False
+        self._infos: tuple[TensorInfo, ...] = ()
+        self._expected: dict[str, list[str]] = {}
+        self._critical: dict[str, list[str]] = {}
+
+    def update(
+        self, sighting: Sighting, *, step: int, final: bool, progress: float | None, said: Set[Said]
+    ) -> RunEvidence:
+        run, earlier, self.tensors = sighting.run, self.tensors, {}
+        real_steps = int(run.real_steps)
+        self._age += real_steps
+        self._opening &= not real_steps
+        self._drifts_on_purpose |= bool(run.drifts_on_purpose)
+        for info, seen, totals in zip(
+            sighting.infos, sighting.tensors, sighting.totals, strict=True
+        ):
+            if seen.ignored:
+                continue
+            tensor = earlier.get(info.name)
+            if tensor is None or seen.new or tensor.trainable != bool(seen.trainable):
+                tensor = TensorEvidence(info)
+            self.tensors[info.name], tensor.info = tensor, info
+            if seen.trainable or seen.moved or tensor.moved or seen.new or seen.leftover_steps:
+                _describe(tensor, seen)
+            if seen.measured:
+                _measure(tensor, seen, totals.tolist())
+                self._advance(tensor, seen, real_steps)
+        if sighting.infos is not self._infos:
+            self._match_components(sighting.infos)
+        return RunEvidence(
+            tensors=self.tensors,
+            step=step,
+            age=self._age,
+            patience=self._options.patience_steps,
+            every_n_steps=self._options.every_n_steps,
+            final=final,
+            resumed=self.resumed,
+            has_learned=self.has_learned,
+            opening=self._opening,
+            progress=progress,
+            has_optimizer=bool(run.has_optimizer),
+            outsiders=int(run.outsiders),
+            stale_outsiders=int(run.stale_outsiders),
+            managed=self._managed,
+            skipped_steps=int(run.skipped_steps),
+            zero_rate_steps=-int(run.minus_zero_rate_steps),
+            stalled_batches=int(run.stalled_batches),
+            not_accumulating=bool(run.not_accumulating),
+            expect_update=self._named(self._expected),
+            critical=self._named(self._critical),
+            said=said,
+        )
+
+    def _advance(self, tensor: TensorEvidence, seen: TensorSighting, real_steps: int) -> None:
+        if not (real_steps or seen.moved):
+            return
+        before, own_steps = tensor.gradient, int(seen.own_steps)
+        if seen.looks:
+            tensor.gradient = _gradient(before, seen)
+            tensor.gradient_size, tensor.update_per_rate = seen.size, seen.update_per_rate
+        self._opening |= (
+            before is Gradient.ZERO
+            and tensor.gradient is Gradient.PRESENT
+            and not tensor.has_learned
+        )
+        # An optimizer leaves a tensor without a gradient alone, so other code is updating it.
+        decaying = seen.present if seen.looks else tensor.gradient is Gradient.ZERO
+        tensor.learning = bool(seen.moved and (seen.size > 0 or not decaying))
+        tensor.diverged = bool(seen.replicated and seen.differs) and not self._drifts_on_purpose
+        tensor.own_steps += own_steps
+        tensor.forward = Forward(max(tensor.forward, int(seen.forward)))
+        if tensor.learning:
+            tensor.has_learned = self.has_learned = True
+            tensor.forward = Forward.UNKNOWN
+            if tensor.gradient is not Gradient.NONE:
+                self.learned_in_window.add(tensor.name)
+        if tensor.learning or (seen.moved and tensor.gradient is Gradient.UNSURE):
+            tensor.idle_steps = tensor.waited_steps = 0
+            return
+        # Patience starts again when the gradient comes or goes: it is a different cause.
+        if before is Gradient.PRESENT and tensor.gradient is not Gradient.PRESENT:
+            tensor.idle_steps = 0
+        elif before in _ABSENT and tensor.gradient is Gradient.PRESENT:
+            tensor.idle_steps, own_steps = 0, min(own_steps, 1)
+        tensor.idle_steps += own_steps
+        tensor.waited_steps += real_steps
+
+    def _match_components(self, infos: tuple[TensorInfo, ...]) -> None:
+        self._infos, parameters = infos, [info for info in infos if not info.is_buffer]
+        for pattern in self._options.expect_update:
+            names = names_under(pattern, parameters)
+            self._expected[str(pattern)] = [info.name for info in parameters if info.name in names]
+        for word in self._options.categories.critical:
+            self._critical[word] = [info.name for info in parameters if word in info.name.lower()]
+
+    def _named(self, groups: dict[str, list[str]]) -> dict[str, list[TensorEvidence]]:
+        return {
+            label: [self.tensors[name] for name in names if name in self.tensors]
+            for label, names in groups.items()
+        }
+
+
+def _describe(tensor: TensorEvidence, seen: TensorSighting) -> None:
+    tensor.trainable, tensor.checked = bool(seen.trainable), not seen.unreadable
+    tensor.expect_frozen, tensor.moved = bool(seen.expect_frozen), bool(seen.moved)
+    tensor.held, tensor.mastered = bool(seen.held), bool(seen.mastered)
+    tensor.line_search, tensor.scheduled = bool(seen.line_search), bool(seen.scheduled)
+    tensor.rate, tensor.highest_rate = seen.rate, seen.highest_rate
+    tensor.rate_rising, tensor.warming_up = bool(seen.rate_rising), bool(seen.warming_up)
+    tensor.unstepped_steps, tensor.in_eval = int(seen.unstepped_steps), bool(seen.in_eval)
+    if seen.looks:
+        leftover = int(seen.leftover_steps)
+        tensor.leftover_steps = tensor.leftover_steps + leftover if leftover else 0
+
+
+def _measure(tensor: TensorEvidence, seen: TensorSighting, totals: list[float]) -> None:
+    nonfinite = round(totals[Total.NONFINITE_AFTER])
+    appeared = nonfinite - round(totals[Total.NONFINITE_BEFORE])
+    tensor.nonfinite = min(nonfinite, max(tensor.nonfinite, appeared))
+    tensor.mean_abs = totals[Total.ABS_AFTER] / max(totals[Total.FINITE_AFTER], 1)
+    if seen.own_steps or seen.moved:
+        tensor.moved_share = totals[Total.DIFFERENT] / max(totals[Total.VALUES], 1)
+
+
+def _gradient(before: Gradient, seen: TensorSighting) -> Gradient:
+    if seen.out_of_sight:
+        return Gradient.NOT_CHECKED
+    if seen.size > 0:
+        return Gradient.PRESENT
+    if not seen.followed:
+        stopped = before is Gradient.PRESENT or (before is Gradient.NOT_CHECKED and not seen.moved)
+        return Gradient.UNSURE if stopped else before
+    if seen.moved and not seen.present:
+        return Gradient.NOT_CHECKED if seen.arrivals else Gradient.NONE
+    if seen.arrivals and (seen.arrival_size > 0 or not seen.present):
+        return Gradient.DISCARDED
+    if not seen.present or (seen.hooked and not seen.arrivals):
+        return Gradient.NONE
+    return Gradient.ZERO

@@ -1,0 +1,246 @@
+"""Turn this rank's tensors, optimizers and hooks into a sighting. No judgement happens here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Set
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ckpt_callbacks._diff.figures import Total
+from ckpt_callbacks._diff.fingerprint import fingerprint
+from ckpt_callbacks._live.clock import Clock
+from ckpt_callbacks._live.forwards import ForwardWatch
+from ckpt_callbacks._live.gradients import GradientWatch, Trace
+from ckpt_callbacks._live.holding import Holding, find_holding
+from ckpt_callbacks._live.host import Host
+from ckpt_callbacks._live.inventory import Entry, Inventory
+from ckpt_callbacks._live.options import Options
+from ckpt_callbacks._live.replicas import Replicas
+from ckpt_callbacks._live.sighting import RunSighting, Sighting, TensorSighting
+from ckpt_callbacks._live.snapshots import Reading, Snapshots
+from ckpt_callbacks._rules.evidence import TensorInfo, names_under
+
+_IGNORED, _UNWATCHED = TensorSighting(ignored=True), TensorSighting()
+_NO_TRACE = Trace()
+
+
+class Observer:
+    def __init__(
+        self, host: Host, options: Options, inventory: Inventory, clock: Clock, replicas: Replicas
+    ) -> None:
+        self._host, self._options = host, options
+        self._inventory, self._clock, self._replicas = inventory, clock, replicas
+        self._snapshots = Snapshots(options.memory_budget, options.threshold)
+        self._forwards = ForwardWatch(host.models.values())
+        self.gradients = GradientWatch()
+        clock.on_gradients = self.gradients.at_step
+        self._infos: tuple[TensorInfo, ...] = ()
+        self._ignored: set[str] = set()
+        self._expect_frozen: set[str] = set()
+        self._trainable: set[Entry] = set()
+        self._guarded_entries: set[Entry] = set()
+        self._leftovers: list[Entry] = []
+        self._versions: list[int] | None = None
+        self._holding = Holding({}, set(), 0, 0)
+
+    def observe(self, *, refresh: bool, between_ranks: bool) -> Sighting:
+        real_steps = self._clock.settle()
+        traces = self.gradients.collect()
+        entries = self._current_entries()
+        steppers = self._clock.steppers
+        self._holding = find_holding(entries, steppers, self.gradients.outsiders_with_gradient)
+        watched = [entry for entry in entries if entry.info.name not in self._ignored]
+        self._trainable = {e for e in watched if self._is_trainable(e, traces.get(e, _NO_TRACE))}
+        guarded = self._guarded([entry for entry in watched if entry not in self._trainable])
+        self._guarded_entries = guarded
+        values = self._values()
+        readings = self._snapshots.check(values, guarded, refresh)
+        replicated = self._replicas.among(self._trainable) if between_ranks else set()
+
+        tensors, totals = [], np.zeros((len(entries), len(Total)))
+        for index, entry in enumerate(entries):
+            if entry in self._trainable or entry in guarded:
+                reading, trace = readings.get(entry), traces.get(entry, _NO_TRACE)
+                tensors.append(self._sight(entry, reading, trace, real_steps, entry in replicated))
+                if reading is not None and reading.totals is not None:
+                    totals[index] = reading.totals
+            else:
+                tensors.append(_IGNORED if entry.info.name in self._ignored else _UNWATCHED)
+        copies = [entry.shard.copies for entry in entries] if between_ranks else []
+        digests = self._digests(entries, copies, values) if between_ranks else []
+        run = self._sight_run(entries, traces, real_steps)
+        return Sighting(self._infos, tensors, totals, run, copies, digests)
+
+    def follow(self, suspects: Set[str], unexplained: Set[str], learning: Set[str]) -> None:
+        """Set the hooks for the next interval. ``unexplained`` suspects get a forward probe."""
+        entries = self._inventory.entries
+        followed = [entries[name] for name in suspects if name in entries]
+        owners = {
+            entry: group.stepper
+            for entry, group in self._holding.groups.items()
+            if entry not in self._holding.mastered or entry.shard.under_engine
+        }
+        self.gradients.follow(entries.values(), owners, [*followed, *self._leftovers])
+        probed = [entries[name].module for name in unexplained if name in entries]
+        controls = [e.module for name, e in entries.items() if name in learning] if probed else []
+        self._forwards.follow(probed, controls[:2] + controls[-2:])
+
+    def note_versions(self) -> None:
+        self._versions = self._current_versions()
+
+    def retake_if_reloaded(self, certain: bool) -> None:
+        """Loading a checkpoint between the monitor's start and the first step is no update."""
+        if certain or self._versions != self._current_versions():
+            with torch.no_grad():
+                self._snapshots.clear()
+                self._snapshots.check(self._values(), self._guarded_entries, refresh=False)
+
+    def _current_versions(self) -> list[int]:
+        entries = self._inventory.entries.values()
+        tensors = (
+            entry.shard.tensor
+            for entry in entries
+            if entry.info.values and not entry.info.is_buffer
+        )
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+    def _values(self) -> dict[Entry, Tensor]:
+        return {
+            entry: tensor
+            for entry in self._inventory.entries.values()
+            if (entry in self._trainable or entry in self._guarded_entries)
+            and (tensor := entry.shard.values()) is not None
+        }
+
+    def close(self) -> None:
+        self._snapshots.clear()
+        self.gradients.close()
+        self._forwards.close()
+
+    def _current_entries(self) -> list[Entry]:
+        self._inventory.refresh()
+        entries = list(self._inventory.entries.values())
+        if (infos := tuple(entry.info for entry in entries)) != self._infos:
+            self._infos = infos
+            self._ignored = names_under(self._options.ignore, infos)
+            self._expect_frozen = names_under(self._options.expect_frozen, infos)
+        return entries
+
+    def _is_trainable(self, entry: Entry, trace: Trace) -> bool:
+        if entry.info.is_buffer:
+            return False
+        if entry.shard.tensor.requires_grad:
+            return True
+        # GANs toggle the flag, so what counts is its state at the tensor's own step.
+        if trace.looks:
+            flag_was_on = trace.frozen_looks < trace.looks
+            return flag_was_on or (trace.renewed and trace.size > 0)
+        if (group := self._holding.groups.get(entry)) is None or entry not in self._trainable:
+            return False
+        return self._clock.real_steps - group.stepper.last_real_step < self._options.patience_steps
+
+    def _guarded(self, frozen: list[Entry]) -> set[Entry]:
+        """The frozen tensors that are worth a fingerprint. The others are never read."""
+        held = [entry for entry in frozen if entry in self._holding.groups]
+        self._leftovers = [entry for entry in held if entry.shard.gradient() is not None]
+        norms = {e.module for e in frozen if e.info.beside_statistics and not e.info.is_buffer}
+        norms -= {entry.module for entry in self._trainable}
+        return {
+            *self._leftovers,
+            *(entry for entry in frozen if entry.info.name in self._expect_frozen),
+            *(e for e in frozen if e.module in norms and e.info.name.endswith(("_mean", "_var"))),
+        }
+
+    def _sight(
+        self, entry: Entry, reading: Reading | None, trace: Trace, real_steps: int, replicated: bool
+    ) -> TensorSighting:
+        group, mastered = self._holding.groups.get(entry), entry in self._holding.mastered
+        looks, present, size = trace.looks, trace.present, trace.size
+        if (group is None or mastered) and trace.hooked:
+            # No optimizer steps this very tensor, so backward is the place to look.
+            looks, present = real_steps, trace.arrivals
+            size = max(size, trace.arrival_size) if trace.arrivals else 0.0
+        elif group is None or mastered:
+            looks = real_steps
+        leftover = trace.followed and trace.frozen_looks == trace.present == trace.looks
+        sighting = TensorSighting(
+            trainable=entry in self._trainable,
+            expect_frozen=entry.info.name in self._expect_frozen,
+            unreadable=entry not in self._snapshots,
+            new=reading is None,
+            measured=reading is not None and reading.totals is not None,
+            estimated=reading is not None and not reading.exact,
+            moved=reading is not None and reading.moved,
+            followed=trace.followed,
+            hooked=trace.hooked,
+            out_of_sight=entry.shard.under_engine,
+            looks=looks,
+            present=present,
+            size=size,
+            arrivals=trace.arrivals,
+            arrival_size=trace.arrival_size,
+            leftover_steps=trace.looks if leftover else 0,
+            in_eval=trace.in_eval if trace.looks else not entry.module.training,
+            forward=self._forwards.seen(entry.module),
+            replicated=replicated and group is not None,
+        )
+        if group is None or self._clock.counts_batches:
+            if entry.shard.under_engine:  # another rank has its master weights, and its group
+                return sighting
+            return sighting._replace(
+                rate=1, highest_rate=1, update_per_rate=math.inf, own_steps=real_steps
+            )
+        history, stepper = group.history, group.stepper
+        narrow = entry.shard.tensor.element_size() < 4
+        return sighting._replace(
+            held=True,
+            mastered=mastered or (narrow and stepper.compensates(entry.shard.tensor)),
+            line_search=stepper.line_search,
+            scheduled=group.scheduled,
+            rate=history.rate,
+            highest_rate=history.highest,
+            rate_rising=history.rising,
+            warming_up=group.warming_up,
+            update_per_rate=group.update_per_rate(size) if size or entry.shard.under_engine else 0,
+            own_steps=history.positive_steps,
+            unstepped_steps=self._clock.real_steps - stepper.last_real_step,
+        )
+
+    def _sight_run(
+        self, entries: list[Entry], traces: Mapping[Entry, Trace], real_steps: int
+    ) -> RunSighting:
+        clock, steppers = self._clock, self._clock.steppers
+        # Gradients that came and went without a step were not being accumulated.
+        dropped = clock.stalled_batches and any(trace.arrivals for trace in traces.values())
+        dropped = dropped and all(entry.shard.gradient() is None for entry in self._trainable)
+        ignored = [
+            e for e in entries if e.info.name in self._ignored and e.shard.tensor.requires_grad
+        ]
+        return RunSighting(
+            real_steps=real_steps,
+            skipped_steps=clock.skipped_steps,
+            minus_zero_rate_steps=-clock.zero_rate_steps,
+            stalled_batches=clock.stalled_batches,
+            not_accumulating=self._host.declares_accumulation
+            or (dropped and not self._host.hand_written),
+            has_optimizer=bool(steppers) and not clock.counts_batches,
+            outsiders=self._holding.outsiders + len(ignored),
+            stale_outsiders=self._holding.stale_outsiders,
+            drifts_on_purpose=self._replicas.drift_on_purpose
+            or any(s.averages_periodically for s in steppers),
+            out_of_memory=self._snapshots.ran_out_of_memory,
+        )
+
+    def _digests(
+        self, entries: list[Entry], copies: list[int], values: Mapping[Entry, Tensor]
+    ) -> list[int | None]:
+        whole = [
+            entry
+            for entry, count in zip(entries, copies, strict=True)
+            if not count and entry in self._trainable and entry in values
+        ]
+        prints = dict(zip(whole, fingerprint([values[entry] for entry in whole]), strict=True))
+        return [prints[entry].digest if entry in prints else None for entry in entries]

@@ -1,0 +1,208 @@
+"""This rank's part of a parameter, under each way of sharding. Nothing here communicates."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def is_a(value: object, *class_names: str) -> bool:
+    """``isinstance`` by name, so that no engine has to be imported."""
+    return any(cls.__name__ in class_names for cls in type(value).__mro__)
+
+
+class Shard:
+    """An ordinary tensor, whole on this rank. Subclasses hold only a part."""
+
+    __slots__ = ("tensor",)
+
+    # Whether backward hooks on the tensor say something about this tensor alone.
+    reports_arrival = True
+    # Whether an engine keeps master weights and gradients out of the optimizer's sight.
+    under_engine = False
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor: Any = tensor  # the object that optimizers hold
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return () if nn.parameter.is_lazy(self.tensor) else tuple(self.tensor.shape)
+
+    @property
+    def copies(self) -> int:
+        """How many ranks hold these same values; 0 when only comparing them can tell."""
+        return 0
+
+    @property
+    def engine_group(self) -> int | None:
+        """The parameter group in which an engine updates this rank's part."""
+        return None
+
+    def values(self) -> Tensor | None:
+        """None when they cannot be read: lazy, meta, offloaded, quantised or sparse."""
+        return None if nn.parameter.is_lazy(self.tensor) else readable(self.tensor)
+
+    def gradient(self) -> Tensor | None:
+        gradient: Tensor | None = self.tensor.grad
+        return gradient
+
+
+class _Distributed(Shard):
+    """FSDP2 and tensor parallelism."""
+
+    __slots__ = ()
+
+    @property
+    def copies(self) -> int:
+        mesh, placements = self.tensor.device_mesh, self.tensor.placements
+        parts = math.prod(mesh.size(i) for i, p in enumerate(placements) if not p.is_replicate())
+        return 0 if parts == 1 else int(mesh.size() // parts)
+
+    def values(self) -> Tensor | None:
+        return readable(self.tensor._local_tensor)
+
+    def gradient(self) -> Tensor | None:
+        return getattr(self.tensor.grad, "_local_tensor", self.tensor.grad)
+
+
+class _Flat(Shard):
+    """One original parameter's slice of an FSDP1 flat parameter."""
+
+    __slots__ = ("_copies", "_flat", "_index")
+    reports_arrival = False
+
+    def __init__(self, flat: Any, index: int, copies: int) -> None:
+        super().__init__(flat if flat._params is None else flat._params[index])
+        self._flat, self._index, self._copies = flat, index, copies
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._flat._shapes[self._index])
+
+    @property
+    def copies(self) -> int:
+        return self._copies
+
+    def values(self) -> Tensor | None:
+        return readable(self._slice(self._flat._local_shard))
+
+    def gradient(self) -> Tensor | None:
+        gradient = super().gradient()
+        return (
+            self._slice(gradient)
+            if gradient is not None and self.tensor is self._flat
+            else gradient
+        )
+
+    def _slice(self, flat: Tensor) -> Tensor:
+        part = self._flat._shard_param_infos[self._index]
+        return (
+            flat.narrow(0, part.offset_in_shard, part.numel_in_shard) if part.in_shard else flat[:0]
+        )
+
+
+class _Zero(Shard):
+    """DeepSpeed ZeRO 1 and 2, and its bf16 optimizer: a fragment of the fp32 master weights."""
+
+    __slots__ = ()
+    reports_arrival = False
+    under_engine = True
+
+    @property
+    def copies(self) -> int:
+        return 1
+
+    @property
+    def engine_group(self) -> int | None:
+        mapping = self.tensor._hp_mapping
+        return None if mapping is None else int(mapping.param_group_index)
+
+    def values(self) -> Tensor | None:
+        mapping = self.tensor._hp_mapping
+        return torch.empty(0) if mapping is None else readable(mapping.get_hp_fragment())
+
+    def gradient(self) -> Tensor | None:
+        return None
+
+
+class _Zero3(_Zero):
+    """DeepSpeed ZeRO 3. A frozen parameter has no master, only its own partition."""
+
+    __slots__ = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.ds_shape)
+
+    @property
+    def engine_group(self) -> int | None:
+        if (position := self._position()) is None:
+            return None
+        return int(self.tensor._z3_optimizer.sub_group_to_group_id[position[0]])
+
+    def values(self) -> Tensor | None:
+        whole, start, size = self.tensor.ds_tensor, 0, self.tensor.ds_tensor.ds_numel
+        if (position := self._position()) is not None:
+            index, start, size = position
+            whole = self.tensor._z3_optimizer.fp32_partitioned_groups_flat[index]
+        if whole.numel() < start + size:  # swapped out to NVMe
+            return None
+        # The last partitions are padded.
+        rank = torch.distributed.get_rank(self.tensor.ds_process_group)
+        return readable(
+            whole.narrow(0, start, max(0, min(size, self.tensor.ds_numel - rank * size)))
+        )
+
+    def _position(self) -> tuple[int, int, int] | None:
+        optimizer = getattr(self.tensor, "_z3_optimizer", None)
+        return optimizer and optimizer.grad_position.get(optimizer.get_param_id(self.tensor))
+
+
+def shard_of(tensor: Tensor) -> Shard:
+    attributes = vars(tensor)
+    if "ds_tensor" in attributes:
+        return _Zero3(tensor)
+    if "_hp_mapping" in attributes:
+        return _Zero(tensor)
+    return _Distributed(tensor) if is_a(tensor, "DTensor") else Shard(tensor)
+
+
+def flat_shards(model: nn.Module) -> Iterator[tuple[nn.Module, str, Shard]]:
+    """The (module, attribute, shard) of each parameter that FSDP1 has flattened."""
+    for wrapper in model.modules():
+        if (flat := getattr(vars(wrapper).get("_handle"), "flat_param", None)) is None:
+            continue
+        parts = wrapper._handle.world_size if wrapper._handle.uses_sharded_strategy else 1  # type: ignore[union-attr]
+        copies = torch.distributed.get_world_size() // int(parts)  # type: ignore[arg-type]
+        for index, origin in enumerate(flat._param_infos):
+            yield origin.module, origin.param_name, _Flat(flat, index, copies)
+
+
+def resharded(module: nn.Module) -> dict[int, Tensor]:
+    """After an evaluation pass FSDP2 exposes gathered stand-ins. Map their ids to the shards."""
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return {}
+    state = module._get_fsdp_state()  # type: ignore[operator]
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return {
+        id(stand_in): parameter.sharded_param
+        for group in groups
+        for parameter in (group.fsdp_params if group else ())
+        for name in ("_unsharded_param", "_sharded_post_forward_param")
+        if (stand_in := getattr(parameter, name, None)) is not None
+    }
+
+
+def readable(tensor: Tensor) -> Tensor | None:
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return None
+    if tensor.is_meta or tensor.is_quantized or tensor.is_nested or tensor.layout != torch.strided:
+        return None
+    if tensor.numel() and not tensor.untyped_storage().nbytes():  # freed by an offloading hook
+        return None
+    plain = tensor.detach()
+    return plain if type(plain) is Tensor else plain.as_subclass(Tensor)

@@ -1,0 +1,118 @@
+"""Tell a step that a gradient scaler skipped from a batch that only accumulated.
+
+Neither fires an optimizer hook. A skip is a gradient that was not finite and has since been
+cleared. Gradients are read only when a step is overdue, so a healthy run never waits for them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle, unserializable_hook
+
+from ckpt_callbacks._live.scalars import largest_magnitudes, to_floats
+
+_SENTINEL_VALUES = 1 << 14
+# Without a skip for this many overdue batches, no scaler is at work.
+_MOST_LOOKS = 1024
+
+
+class SkipDetector:
+    def __init__(self, parameters: Callable[[], Sequence[Tensor]], between_ranks: bool) -> None:
+        self._parameters = parameters
+        self._between_ranks = between_ranks
+        self._handles: list[RemovableHandle] = []
+        self._arrivals: dict[Tensor, Tensor] = {}  # in this batch: each gradient's size
+        self._watching_all = False
+        self._has_stepped = False
+        self._gap = self._usual_gap = 0
+        self._poisoned: RemovableHandle | None = None
+        self._before_backward: Tensor | float | None = None
+
+    def watch_all(self) -> None:
+        self._hook(self._parameters(), watching_all=True)
+
+    def after_step(self) -> int:
+        """Call after a batch that stepped. Returns the skips that only now became visible."""
+        skips = self._cleared_since_last_batch() if self._poisoned else 0
+        if self._watching_all:
+            self._keep_one_sentinel()
+        self._usual_gap = max(self._usual_gap, self._gap)
+        self._gap, self._has_stepped = 0, True
+        self._arrivals.clear()
+        return skips
+
+    def after_no_step(self) -> int:
+        """Call after a batch that did not step. Returns how many steps were skipped."""
+        self._gap += 1
+        skips = self._look() if self._usual_gap < self._gap <= _MOST_LOOKS else 0
+        self._arrivals.clear()
+        if skips:
+            self._gap = 0
+        elif self._gap == _MOST_LOOKS:
+            self.close()
+        return skips
+
+    def close(self) -> None:
+        self._hook([], watching_all=False)
+        self._cleared_since_last_batch()
+
+    def _look(self) -> int:
+        was_poisoned = self._poisoned is not None
+        skips = self._cleared_since_last_batch()
+        holders = [p for p in self._parameters() if p.grad is not None]
+        sizes = to_floats(largest_magnitudes([_local(p.grad) for p in holders]))
+        overflowed = any(map(math.isinf, to_floats(list(self._arrivals.values()))))
+        if self._between_ranks:
+            # Only some ranks may have seen the overflow, and all must count the same steps.
+            overflowed = (
+                bool(self._arrivals) and not any(sizes) and (self._has_stepped or overflowed)
+            )
+        if poisoned := [p for p, size in zip(holders, sizes, strict=True) if math.isinf(size)]:
+            self._watch_for_clearing(poisoned[0])
+        elif overflowed or (was_poisoned and not skips):
+            skips += 1
+        if not self._watching_all and (skips or poisoned or not any(sizes)):
+            self.watch_all()
+        return skips
+
+    def _watch_for_clearing(self, parameter: Tensor) -> None:
+        """Loops that call zero_grad() first clear a skipped gradient in the next batch."""
+
+        def before_accumulating(_: Tensor) -> None:
+            if self._before_backward is None:
+                held = parameter.grad
+                self._before_backward = (
+                    0.0 if held is None else largest_magnitudes([_local(held)])[0]
+                )
+
+        self._poisoned = parameter.register_hook(unserializable_hook(before_accumulating))
+
+    def _cleared_since_last_batch(self) -> int:
+        seen, self._before_backward = self._before_backward, None
+        if self._poisoned is not None:
+            self._poisoned.remove()
+            self._poisoned = None
+        return int(seen is not None and math.isfinite(to_floats([seen])[0]))
+
+    def _keep_one_sentinel(self) -> None:
+        # An overflow spreads towards the input, where backward arrives last.
+        arrived = list(reversed(self._arrivals))
+        small = [parameter for parameter in arrived if parameter.numel() <= _SENTINEL_VALUES]
+        self._hook(small[:1] or sorted(arrived, key=Tensor.numel)[:1], watching_all=False)
+
+    def _hook(self, parameters: Sequence[Tensor], watching_all: bool) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._handles = [p.register_post_accumulate_grad_hook(self._arrived) for p in parameters]
+        self._watching_all = watching_all
+
+    def _arrived(self, parameter: Tensor) -> None:
+        if (gradient := parameter.grad) is not None:
+            self._arrivals[parameter] = largest_magnitudes([_local(gradient)])[0]
+
+
+def _local(gradient: Tensor | None) -> Tensor:
+    return getattr(gradient, "_local_tensor", gradient)  # type: ignore[return-value]

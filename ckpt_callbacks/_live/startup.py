@@ -1,0 +1,90 @@
+"""The start of a run: the device check, and the few lines that say what will train."""
+
+from __future__ import annotations
+
+import shlex
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from ckpt_callbacks._device import DeviceReport, startup_check
+from ckpt_callbacks._diff.categories import Categories
+from ckpt_callbacks._diff.text import counted, printable
+from ckpt_callbacks._live.forwards import ForwardWatch
+from ckpt_callbacks._live.host import Host
+from ckpt_callbacks._live.inventory import Entry
+from ckpt_callbacks._live.options import Options
+from ckpt_callbacks._live.ranks import Ranks
+from ckpt_callbacks._outputs.device import odd_ranks
+from ckpt_callbacks._rules.evidence import TensorInfo
+
+
+def main_device(entries: Iterable[Entry]) -> torch.device:
+    """Where most values are; an accelerator if there is one, since the rest may be offloaded."""
+    values: Counter[torch.device] = Counter()
+    for entry in entries:
+        values[entry.shard.tensor.device] += entry.info.values
+    usable = [device for device in values if device.type != "meta"]
+    return max(usable, key=lambda d: (d.type != "cpu", values[d]), default=torch.device("cpu"))
+
+
+class DeviceCheck:
+    """Runs at start, and is completed after the first batch has shown which autocast it uses."""
+
+    def __init__(self, host: Host, entries: Sequence[Entry]) -> None:
+        parameters = [entry for entry in entries if not entry.info.is_buffer]
+        self._device = main_device(entries)
+        self._dtypes = {entry.shard.tensor.dtype for entry in parameters}
+        self.report = startup_check(self._device, self._dtypes, host.autocast_dtype)
+        self.odd_ranks: str | None = None
+        self._forwards = ForwardWatch(host.models.values(), self._device.type)
+        if host.autocast_dtype is None:
+            self._forwards.follow(entry.module for entry in (*parameters[:2], *parameters[-2:]))
+
+    def compare_ranks(self, ranks: Ranks) -> None:
+        reports = ranks.share_json(self.report.to_dict())
+        self.odd_ranks = odd_ranks([DeviceReport.from_dict(report) for report in reports])
+
+    def complete(self) -> DeviceReport:
+        if (autocast := self._forwards.autocast()) is not None:
+            self.report = startup_check(self._device, self._dtypes, autocast)
+        self.close()
+        return self.report
+
+    def close(self) -> None:
+        self._forwards.close()
+
+
+def greeting(
+    tensors: Sequence[tuple[TensorInfo, bool]],
+    options: Options,
+    device: str | None,
+    folder: str | None,
+) -> str:
+    """``tensors`` pairs each with whether it is trainable."""
+    trainable = [info for info, trains in tensors if trains]
+    frozen = [i for i, trains in tensors if not (trains or i.is_buffer or i.unregistered)]
+    categories, steps = options.categories, counted(options.every_n_steps, "step")
+    schedule = f"checks the first steps, then every {steps}"
+    if options.source == "checkpoints":
+        schedule = f"compares saved checkpoints at least {steps} apart"
+    total = sum(info.values for info in (*trainable, *frozen))
+    rows = {
+        "trainable": _described(trainable, total, categories),
+        "frozen": _described(frozen, total, categories),
+        "device": device,
+        "curves": folder and f"tensorboard --logdir {shlex.quote(folder)}",
+    }
+    lines = [f"  {label:<10} {printable(text)}" for label, text in rows.items() if text]
+    return "\n".join([f"ParamUpdateMonitor: {schedule}", *lines])
+
+
+def _described(infos: Sequence[TensorInfo], total: int, categories: Categories) -> str:
+    if not infos:
+        return "nothing"
+    values = sum(info.values for info in infos)
+    names = categories.order({categories.of(info.name, info.kind) for info in infos})
+    shown = ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
+    share = f" ({100 * values / total:.3g}%)" if total else ""
+    return f"{counted(len(infos), 'tensor')}, {counted(values, 'value')}{share}: {shown}"

@@ -1,0 +1,48 @@
+"""What a monitor keeps in a checkpoint: primitives only, which weights-only loading accepts."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckpt_callbacks._errors import ParamUpdateWarning
+from ckpt_callbacks._rules.finding import Finding
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class State:
+    step: int = 0
+    has_learned: bool = False
+    findings: list[Finding] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        findings = [finding.to_dict() for finding in self.findings]
+        return {
+            "version": VERSION,
+            "step": self.step,
+            "has_learned": self.has_learned,
+            "findings": findings,
+        }
+
+
+def read_state(stored: Mapping[str, Any]) -> State | None:
+    """None, with a warning, for state that cannot be read: that is no reason to stop a resume."""
+    try:
+        if stored["version"] != VERSION:
+            raise ValueError(
+                f"it has version {stored['version']!r}, and this release reads {VERSION}"
+            )
+        findings = [Finding(**finding) for finding in stored["findings"]]
+        return State(int(stored["step"]), bool(stored["has_learned"]), findings)
+    except (KeyError, TypeError, ValueError) as error:
+        warn_unreadable(error)
+        return None
+
+
+def warn_unreadable(error: Exception) -> None:
+    message = f"ParamUpdateMonitor starts afresh, since its saved state cannot be read: {error!r}"
+    warnings.warn(message, ParamUpdateWarning, stacklevel=3)

@@ -1,0 +1,95 @@
+"""``source="memory"``: one check of the live weights, from tensors to findings."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+from dataclasses import dataclass, field
+
+from ckpt_callbacks._live.clock import Clock
+from ckpt_callbacks._live.host import Host
+from ckpt_callbacks._live.inventory import Inventory
+from ckpt_callbacks._live.ledger import Ledger
+from ckpt_callbacks._live.observer import Observer
+from ckpt_callbacks._live.options import Options
+from ckpt_callbacks._live.reduction import Reducer
+from ckpt_callbacks._live.replicas import Replicas
+from ckpt_callbacks._live.reporting import Reporter
+from ckpt_callbacks._outputs.report import Report
+from ckpt_callbacks._rules.evidence import Forward, Gradient, RunEvidence, Said, TensorInfo
+from ckpt_callbacks._rules.finding import Finding
+from ckpt_callbacks._rules.live import diagnose, is_suspect, steps_to_next_verdict
+
+
+@dataclass(frozen=True)
+class Verdict:
+    findings: list[Finding] = field(default_factory=list)
+    report: Report | None = None
+    steps_to_next: int | None = None
+
+
+class WeightCheck:
+    def __init__(
+        self,
+        host: Host,
+        options: Options,
+        inventory: Inventory,
+        clock: Clock,
+        replicas: Replicas,
+        step: int,
+    ) -> None:
+        self._host, self._clock = host, clock
+        self.observer = Observer(host, options, inventory, clock, replicas)
+        self.ledger = Ledger(options, managed=host.managed, resumed=step > 0)
+        self._reporter = Reporter(options.categories)
+        self.window_start = step
+        self.infos: tuple[TensorInfo, ...] = ()  # of all ranks
+        self._reloaded = False
+        clock.before_first_step = lambda: self.observer.retake_if_reloaded(self._reloaded)
+
+    def resume(self, step: int, has_learned: bool) -> None:
+        self.window_start, self.ledger.resumed, self._reloaded = step, has_learned, True
+
+    def check(
+        self, step: int, said: Set[Said], reducer: Reducer | None, *, logged: bool, final: bool
+    ) -> Verdict:
+        starting = not self.infos
+        sighting = self.observer.observe(refresh=logged, between_ranks=reducer is not None)
+        if starting:
+            self.observer.note_versions()
+        if reducer is not None:
+            sighting = reducer.combine(sighting, step)
+        self.infos = sighting.infos
+        progress = self._host.progress()
+        run = self.ledger.update(sighting, step=step, final=final, progress=progress, said=said)
+        findings = diagnose(run)
+        report = None
+        if step > self.window_start:
+            learned = self.ledger.learned_in_window
+            report = self._reporter.report(sighting, run, learned, self.window_start)
+        if logged:
+            self.window_start = step
+            self.ledger.learned_in_window.clear()
+        if not run.age and _updated_unseen(run):
+            self._clock.counts_batches = True
+        if not final:
+            self._follow(run, probe=not starting)
+        return Verdict(findings, report, steps_to_next_verdict(run))
+
+    def _follow(self, run: RunEvidence, probe: bool) -> None:
+        trainable = run.trainable
+        suspects = [tensor for tensor in trainable if is_suspect(tensor, run)]
+        unexplained = {
+            tensor.name
+            for tensor in suspects
+            if probe
+            and tensor.gradient in (Gradient.NONE, Gradient.UNSURE)
+            and tensor.forward is not Forward.RAN
+        }
+        running = {tensor.name for tensor in trainable if tensor.gradient is Gradient.PRESENT}
+        self.observer.follow({tensor.name for tensor in suspects}, unexplained, running)
+
+
+def _updated_unseen(run: RunEvidence) -> bool:
+    """Weights move although no optimizer hook fires: hand-written updates, or a CUDA graph."""
+    held = [tensor for tensor in run.trainable if tensor.held]
+    return 2 * sum(tensor.moved for tensor in held) > len(held)

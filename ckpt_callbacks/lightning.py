@@ -1,0 +1,172 @@
+"""``ParamUpdateMonitor`` for Lightning, as ``lightning.pytorch`` or ``pytorch_lightning``."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from ckpt_callbacks._errors import missing_extra
+from ckpt_callbacks._live.adapter import AUTOCAST_DTYPES, Adapter
+from ckpt_callbacks._live.clock import Batch
+from ckpt_callbacks._live.host import Host, listed_optimizers
+from ckpt_callbacks._live.shards import is_a
+from ckpt_callbacks._live.state import State, read_state
+
+__all__ = ["ParamUpdateMonitor"]
+
+_AUTOCAST = {"bf16-mixed": AUTOCAST_DTYPES["bf16"], "16-mixed": AUTOCAST_DTYPES["fp16"]}
+
+
+def _callback_classes() -> tuple[type, ...]:
+    """A class that inherits from both packages' ``Callback`` works in both Trainers."""
+    classes, failures = [], []
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        try:
+            if find_spec(package.partition(".")[0]):
+                classes.append(import_module(package).Callback)
+        except Exception as error:  # a broken install of one must not take the other with it
+            failures.append(error)
+    if not classes:
+        raise failures[0] if failures else missing_extra("lightning")
+    return tuple(dict.fromkeys(classes))
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback as _Callback
+else:
+    _Callback = type("_Callback", _callback_classes(), {})
+
+
+class ParamUpdateMonitor(Adapter, _Callback):
+    """Logs which parameters learn, and raises when some are frozen by mistake.
+
+    Example::
+
+        trainer = L.Trainer(callbacks=[ParamUpdateMonitor()])
+    """
+
+    _state: State | None = None  # from a checkpoint, or from the previous fit
+    _tried_to_step = _ran_backward = False
+
+    @property
+    def state_key(self) -> str:
+        # One monitor for each source can share a Trainer, and other options can change on resume.
+        return f"ParamUpdateMonitor[{self._options.source}]"
+
+    def state_dict(self) -> dict[str, Any]:
+        return (self._monitor.state() if self._monitor else self._state or State()).to_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._state = read_state(state_dict)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            self._detach()
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        # Not before: precision, restored state and fine-tuning callbacks have all settled by now.
+        if self._monitor is None:
+            host, state = _host(trainer, pl_module), self._state
+            resumes = state is not None and state.step > 0 and host.first_step > 0
+            self._start(
+                host,
+                replace(state, step=min(state.step, host.first_step))
+                if state and resumes
+                else None,
+            )
+        else:
+            self._monitor.collect_saves()
+        self._tried_to_step = self._ran_backward = False
+
+    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
+        self._ran_backward = True
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        self._tried_to_step = True
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        if self._monitor is None:
+            return
+        if self._tried_to_step and getattr(trainer.precision_plugin, "scaler", None) is not None:
+            batch = Batch.STEPPED_OR_SKIPPED if self._ran_backward else Batch.ACCUMULATED
+        elif self._tried_to_step or not pl_module.automatic_optimization:
+            batch = Batch.UNKNOWN
+        else:
+            batch = Batch.ACCUMULATED
+        self._monitor.on_batch(batch, _plotted_step(trainer))
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._monitor is not None:
+            self._monitor.on_save()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._monitor is not None:
+            self._monitor.finish()
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        # ModelCheckpoint makes its last save after this callback's on_train_end.
+        try:
+            if self._monitor is not None:
+                self._monitor.close()
+        finally:
+            self._detach()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._detach()
+
+    def _detach(self) -> None:
+        if self._monitor is not None:
+            self._abort()
+            self._state, self._monitor = self._monitor.state(), None
+
+
+def _plotted_step(trainer: Any) -> int:
+    """The number that ``self.log`` plots against. ``global_step`` counts each optimizer's steps."""
+    return int(getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step))
+
+
+def _host(trainer: Any, module: Any) -> Host:
+    def log_scalars(scalars: dict[str, float], step: int) -> None:
+        for logger in trainer.loggers:
+            logger.log_metrics(scalars, step=step)
+
+    def progress() -> float | None:
+        shares = [trainer.global_step / trainer.max_steps] if trainer.max_steps > 0 else []
+        if (trainer.max_epochs or 0) > 0 and math.isfinite(trainer.num_training_batches):
+            batches = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+            shares.append(
+                (trainer.current_epoch + batches / trainer.num_training_batches)
+                / trainer.max_epochs
+            )
+        return max(shares, default=None)
+
+    # trainer.log_dir is avoided throughout, because it is a collective.
+    boards = (logger.experiment for logger in trainer.loggers if is_a(logger, "TensorBoardLogger"))
+    savers = trainer.checkpoint_callbacks
+    return Host(
+        models={"": module},
+        # Lightning stands in an optimizer with no groups when the module configures none.
+        optimizers=listed_optimizers(
+            [o for o in trainer.optimizers if not is_a(o, "_MockOptimizer")]
+        ),
+        log_scalars=log_scalars,
+        writer=next(boards, None) if trainer.is_global_zero else None,
+        output_dir=None if trainer.fast_dev_run else str(trainer.default_root_dir),
+        checkpoint_dirs=[str(saver.dirpath) for saver in savers if getattr(saver, "dirpath", None)],
+        announces_saves=bool(trainer.fast_dev_run),
+        label_of_saved_step=lambda step: _label_of_saved_step(trainer, step),
+        first_step=_plotted_step(trainer),
+        progress=progress,
+        autocast_dtype=_AUTOCAST.get(str(trainer.precision)),
+        may_skip_unseen=not module.automatic_optimization,
+        managed=any(is_a(callback, "BaseFinetuning") for callback in trainer.callbacks),
+        wrappers=[trainer.strategy.model],
+    )
+
+
+def _label_of_saved_step(trainer: Any, global_step: int) -> int:
+    steps_per_batch = max(1, round(trainer.global_step / max(1, _plotted_step(trainer))))
+    return max(0, global_step // steps_per_batch - 1)

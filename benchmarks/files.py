@@ -4,7 +4,8 @@
     python benchmarks/files.py --gigabytes 10 --folder /a/disk/with/21GB/free
 
 Each method runs in a fresh process, which reports its time and peak memory after its imports and
-again after its work. numba loads on demand, so it counts as work. Linux and macOS only.
+again after its work. numba loads on demand, so the plain `compare` row counts it as work.
+Linux and macOS only.
 """
 
 from __future__ import annotations
@@ -32,6 +33,16 @@ def import_compare() -> Work:
     from ckpt_callbacks import compare
 
     return lambda a, b: compare(a, b).summary.max_delta
+
+
+def import_compare_and_numba() -> Work:
+    importlib.import_module("numba")
+    return import_compare()
+
+
+def import_compare_without_numba() -> Work:
+    sys.modules["numba"] = None
+    return import_compare()
 
 
 def import_usual_script() -> Work:
@@ -68,7 +79,9 @@ def import_reading() -> Work:
 
 METHODS = {
     "reading alone": import_reading,
-    "ckpt-callbacks": import_compare,
+    "compare": import_compare,
+    "compare, numba among the imports": import_compare_and_numba,
+    "compare, without numba": import_compare_without_numba,
     "usual script": import_usual_script,
     "weightscope": import_weightscope,
 }
@@ -120,8 +133,11 @@ def write_pair(folder: Path, tensors: int, rows: int) -> None:
 
 
 def reason_to_skip(method: str, file_bytes: int, tensor_bytes: int) -> str | None:
-    if method == "weightscope" and not importlib.util.find_spec("weightscope"):
-        return "not installed"
+    package = {"weightscope": "weightscope", "compare, numba among the imports": "numba"}.get(
+        method
+    )
+    if package and not importlib.util.find_spec(package):
+        return f"{package} is not installed"
     needed = {"usual script": 2 * file_bytes + 3 * tensor_bytes, "weightscope": 12 * tensor_bytes}
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed.get(method, 0) > 0.75 * memory:
@@ -165,8 +181,9 @@ def main() -> None:
         answer = f"{runs[name][0]['answer']:.3g}".replace("nan", "")
         print(f"| {name} | {process:.2f} | {work[name]:.2f} | {mib:,.0f} | {answer} |")
     if "usual script" in work:
-        speedup = work["usual script"] / work["ckpt-callbacks"]
-        print(f"\nImports aside, compare runs at {speedup:.1f} x the speed of the usual script.")
+        print("\nSpeed as a multiple of the usual script's, imports aside:")
+        for name in (name for name in work if name.startswith("compare")):
+            print(f"  {name}: {work['usual script'] / work[name]:.1f}")
 
 
 if __name__ == "__main__":

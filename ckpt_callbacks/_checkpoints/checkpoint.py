@@ -6,7 +6,14 @@ import os
 from contextlib import suppress
 
 from ckpt_callbacks._checkpoints import deepspeed, layout, limits, paths
-from ckpt_callbacks._checkpoints.faults import NotWeightsError, blaming, fault, over_limit, some
+from ckpt_callbacks._checkpoints.faults import (
+    FormatError,
+    NotWeightsError,
+    blaming,
+    fault,
+    over_limit,
+    some,
+)
 from ckpt_callbacks._checkpoints.files import OpenFiles, parse_json, read_text
 from ckpt_callbacks._checkpoints.layout import Part
 from ckpt_callbacks._checkpoints.models import (
@@ -133,17 +140,16 @@ def _read(part: Part, key: str | None, files: OpenFiles) -> Choice:
             return choose_model(path, part.read(path, files), key)
         entries = paths.listing(path)
         choice = _choose_part(path, _parts(path, entries), key, files)
-        if choice.step is None:
-            choice.step = trainer_step(entries)
+        if choice.step is None and TRAINER_STATE in entries:
+            _add_trainer_step(entries[TRAINER_STATE].path, choice)
         return choice
 
 
-def trainer_step(entries: dict[str, Entry]) -> int | None:
-    """The step in the Trainer's state file. A damaged one does not spoil the weights."""
-    if TRAINER_STATE in entries:
-        with suppress(CheckpointError), blaming(TRAINER_STATE):
-            return step_from_content(parse_json(read_text(entries[TRAINER_STATE].path), "it"))
-    return None
+def _add_trainer_step(path: str, choice: Choice) -> None:
+    try:
+        choice.step = step_from_content(parse_json(read_text(path), TRAINER_STATE))
+    except (CheckpointError, FormatError) as error:  # The weights are still good.
+        choice.notes.append(f"its step was not read, because {error}")
 
 
 def _parts(folder: str, entries: dict[str, Entry]) -> list[Part]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -42,7 +42,10 @@ def read_distributed(path: str, files: OpenFiles) -> dict[Any, Any]:
         places = _places(path, metadata["storage_data"], files)
         nesting = mapping(metadata.get("planner_data"))
         content: dict[Any, Any] = {}
-        for name, entry in mapping(metadata["state_dict_metadata"]).items():
+        entries = mapping(metadata["state_dict_metadata"])
+        if sum(len(attributes(e).get("chunks", ())) for e in entries.values()) > limits.MAX_ITEMS:
+            raise over_limit("the number of chunks", limits.MAX_ITEMS)
+        for name, entry in entries.items():
             route = nesting.get(name, (name,))
             if len(route) > limits.MAX_NESTING:
                 raise over_limit("the depth of nesting", limits.MAX_NESTING)
@@ -53,7 +56,8 @@ def read_distributed(path: str, files: OpenFiles) -> dict[Any, Any]:
             if "chunks" in attributes(entry):
                 holder[last] = _tensor(paths.parent(path), name, attributes(entry), places)
             else:
-                holder[last] = read_file(places[name, None]) if last in STEP_KEYS else None
+                is_step = last in STEP_KEYS and len(parents) < 2
+                holder[last] = read_file(places[name, None]) if is_step else None
         return content
 
 
@@ -77,7 +81,7 @@ def _places(path: str, storage_data: Any, files: OpenFiles) -> dict[tuple[str, A
 
 
 def _tensor(
-    folder: str, name: str, entry: dict[str, Any], places: dict[tuple[str, Any], Bytes]
+    folder: str, name: str, entry: Mapping[str, Any], places: dict[tuple[str, Any], Bytes]
 ) -> StoredTensor | Unreadable:
     properties = entry["properties"]
     kind = attributes(properties).get("dtype") or properties.state[0]

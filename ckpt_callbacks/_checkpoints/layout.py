@@ -28,13 +28,15 @@ _STANDARD = re.compile(
     r"|mp_rank_\d+_model_states\.pt"
 )
 _OTHER_FILE = re.compile(
-    r"^events\.out\.|\.(jsonl?|ya?ml|toml|txt|md|log|csv|py|sh|png|jpe?g|html|jinja|npz|zip)$", re.I
+    r"^events\.out\.|\.(jsonl?|ya?ml|toml|txt|md|log|[ct]sv|py|sh|ipynb|html|xml|jinja|np[yz]"
+    r"|png|jpe?g|gif|webp|mp[34]|wav|flac|parquet|arrow|tfrecord|zip)$",
+    re.I,
 )
 _TEMPORARY = re.compile(
     r"^\.?(tmp|temp)([-_.]|$)|^\.tmp|~$"
     r"|[-_.](tmp|temp|part|partial|incomplete|crdownload|lock)(\.\w+)?$"
     # rsync and the AWS client add a few random characters.
-    r"|\.(safetensors|pt|pth|ckpt|bin)\.(?=\w*[a-z])\w{6,8}$",
+    r"|\.(safetensors|pt|pth|ckpt|bin)\.(?!step|epoch|iter)(?=\w*[a-z])\w{6,8}$",
     re.I,
 )
 _OTHER_FOLDERS = ("__pycache__", "wandb", "node_modules", "site-packages")

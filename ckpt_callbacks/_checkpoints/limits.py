@@ -4,6 +4,7 @@
 MAX_HEADER_BYTES = 100_000_000
 MAX_TENSORS = 1_000_000
 MAX_NESTING = 200
+MAX_ITEMS = 10_000_000  # In all lists, dicts and objects, where what they share counts each time.
 MAX_DIMENSIONS = 32
 MAX_TENSOR_VALUES = 2**40
 

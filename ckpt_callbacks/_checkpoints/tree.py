@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -59,7 +59,7 @@ _CONTAINERS = (dict, list, tuple, Instance)
 def tensor_tree(content: Any) -> Branch:
     if isinstance(content, Leaf):
         content = {"tensor": content}
-    return _prune(content, {}, 0) or Branch()
+    return _Pruner().prune(content, 0) or Branch()
 
 
 def is_optimizer(value: Any) -> bool:
@@ -67,53 +67,65 @@ def is_optimizer(value: Any) -> bool:
     return "param_groups" in keys and "state" in keys
 
 
-def _prune(value: Any, seen: dict[int, Branch | None], depth: int) -> Branch | None:
-    if id(value) in seen:
-        return seen[id(value)]
-    if depth > limits.MAX_NESTING:
-        raise over_limit("the depth of nesting", limits.MAX_NESTING)
-    seen[id(value)] = None  # What a container that holds itself finds there.
-    branch = Branch()
-    for position, (key, child) in enumerate(_children(value)):
-        if isinstance(child, _CONTAINERS):
-            child = _prune(child, seen, depth + 1)
-        if isinstance(child, Branch | StoredTensor | Unreadable):
-            branch.add(str(key if isinstance(key, str | int) else position), child)
-    if not branch.children:
-        return None
-    branch.is_module = "_modules" in attributes(value) or "_metadata" in attributes(value)
-    branch.is_optimizer = is_optimizer(value)
-    seen[id(value)] = branch
-    return branch
+class _Pruner:
+    def __init__(self) -> None:
+        self._seen: dict[int, Branch | None] = {}
+        self._items = 0
 
+    def prune(self, value: Any, depth: int) -> Branch | None:
+        if id(value) in self._seen:
+            return self._seen[id(value)]
+        if depth > limits.MAX_NESTING:
+            raise over_limit("the depth of nesting", limits.MAX_NESTING)
+        self._seen[id(value)] = None  # What a container that holds itself finds there.
+        branch = Branch()
+        for position, (key, child) in enumerate(self._children(value)):
+            self._count(1)
+            if isinstance(child, _CONTAINERS):
+                child = self.prune(child, depth + 1)
+            if isinstance(child, Branch | StoredTensor | Unreadable):
+                branch.add(str(key if isinstance(key, str | int) else position), child)
+        if not branch.children:
+            return None
+        branch.is_module = "_modules" in attributes(value) or "_metadata" in attributes(value)
+        branch.is_optimizer = is_optimizer(value)
+        self._seen[id(value)] = branch
+        return branch
 
-def _children(value: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(value, dict):
-        return value.items()
-    if isinstance(value, list | tuple):
-        return enumerate(value)
-    if not isinstance(value, Instance):
-        return ()
-    fields = attributes(value)
-    if "_modules" in fields:
-        return _module_children(fields)
-    if value.items or value.elements or fields:
-        return (value.items or fields).items() or enumerate(value.elements)
-    if value.maker == Global("collections", "OrderedDict") and value.arguments:
-        return map(tuple, value.arguments[0])  # Python 2 passed the items to the constructor.
-    # A named tuple keeps its fields in its arguments, and a slotted dataclass in its state.
-    return _children(value.state if isinstance(value.state, list | tuple) else value.arguments)
+    def _children(self, value: Any) -> Iterable[tuple[Any, Any]]:
+        if isinstance(value, dict):
+            return value.items()
+        if isinstance(value, list | tuple):
+            return enumerate(value)
+        if not isinstance(value, Instance):
+            return ()
+        fields = attributes(value)
+        if "_modules" in fields:
+            return self._module_children(fields)
+        if value.items or value.elements or fields:
+            return (value.items or fields).items() or enumerate(value.elements)
+        if value.maker == Global("collections", "OrderedDict") and value.arguments:
+            return map(tuple, value.arguments[0])  # As Python 2 saved it.
+        # A named tuple keeps its fields in its arguments, a slotted dataclass in its state.
+        return self._children(
+            value.state if isinstance(value.state, list | tuple) else value.arguments
+        )
 
+    def _module_children(self, fields: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:
+        """The entries that ``state_dict()`` would give."""
+        unsaved = fields.get("_non_persistent_buffers_set") or []
+        if isinstance(unsaved, Instance):  # Below protocol 4, a set is a call with a list.
+            unsaved = unsaved.arguments[0] if unsaved.arguments else []
+        buffers = mapping(fields.get("_buffers")).items()
+        self._count(len(unsaved) + len(buffers))
+        skipped = {name for name in unsaved if isinstance(name, str)}
+        return chain(
+            mapping(fields.get("_parameters")).items(),
+            ((name, buffer) for name, buffer in buffers if name not in skipped),
+            mapping(fields["_modules"]).items(),
+        )
 
-def _module_children(fields: dict[Any, Any]) -> Iterable[tuple[Any, Any]]:
-    """The entries that ``state_dict()`` would give."""
-    unsaved = fields.get("_non_persistent_buffers_set") or []
-    if isinstance(unsaved, Instance):  # Below protocol 4, a set is a call with a list.
-        unsaved = unsaved.arguments[0] if unsaved.arguments else []
-    skipped = {name for name in unsaved if isinstance(name, str)}
-    buffers = mapping(fields.get("_buffers")).items()
-    return chain(
-        mapping(fields.get("_parameters")).items(),
-        ((name, buffer) for name, buffer in buffers if name not in skipped),
-        mapping(fields["_modules"]).items(),
-    )
+    def _count(self, items: int) -> None:
+        self._items += items
+        if self._items > limits.MAX_ITEMS:
+            raise over_limit("the number of items", limits.MAX_ITEMS)

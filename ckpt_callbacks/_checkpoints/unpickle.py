@@ -9,7 +9,8 @@ from __future__ import annotations
 import io
 import pickletools
 import struct
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -199,11 +200,11 @@ class Unpickler:
             target.state = state
 
 
-def attributes(value: Any) -> dict[Any, Any]:
+def attributes(value: Any) -> Mapping[Any, Any]:
     """What a pickled object would have had in its ``__dict__`` and its slots."""
     state = value.state if isinstance(value, Instance) else None
     if isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict):
-        return {**state[0], **state[1]} if isinstance(state[0], dict) else state[1]
+        return ChainMap(state[1], state[0]) if isinstance(state[0], dict) else state[1]
     return state if isinstance(state, dict) else {}
 
 

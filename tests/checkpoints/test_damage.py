@@ -126,6 +126,15 @@ def test_an_index_and_a_trainer_state_in_any_unicode_encoding(encoding):
         assert checkpoint.step == 60
 
 
+def test_a_damaged_trainer_state_costs_only_the_step():
+    save(weights(), "save/model.safetensors")
+    Path("save/trainer_state.json").write_text('{"global_step": 60,}')
+    with open_checkpoint("save") as checkpoint:
+        assert_same(values(checkpoint), weights())
+        assert checkpoint.step is None
+        assert "trainer_state.json is not valid JSON" in checkpoint.notes[0]
+
+
 def test_an_index_must_match_its_shards():
     index = save_sharded(weights(), "save")
     index.write_text(index.read_text().replace("fc.bias", "fc.other"))

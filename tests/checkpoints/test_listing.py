@@ -9,7 +9,7 @@ import torch
 
 from ckpt_callbacks import CheckpointError
 from ckpt_callbacks._checkpoints.folder import Arrivals, list_checkpoints
-from tests.checkpoints.helpers import save, save_distributed, weights
+from tests.checkpoints.helpers import load, save, save_distributed, weights
 
 
 def names(folder="run"):
@@ -35,7 +35,8 @@ def test_real_runs(cases, run, expected, steps):
     assert [(Path(saved.path).name, saved.step) for saved in found] == list(
         zip(expected, steps, strict=True)
     )
-    arrived = Arrivals(cases / "runs" / run).poll()
+    arrivals = Arrivals(cases / "runs" / run)
+    arrived = arrivals.poll() + arrivals.poll(final=True)
     assert [checkpoint.path for checkpoint in arrived] == [saved.path for saved in found]
     for checkpoint in arrived:
         checkpoint.close()
@@ -50,6 +51,7 @@ def test_real_runs(cases, run, expected, steps):
         ["model_2.safetensors", "model_10.safetensors", "model_final.safetensors"],
         ["lora-000002.safetensors", "lora-000010.safetensors"],
         ["step2", "step10"],
+        ["model.pt.epoch2", "model.pt.epoch10"],
         ["opt-125m-step2.pt", "opt-125m-step10.pt"],
     ],
 )
@@ -79,6 +81,14 @@ def test_a_folder_of_models_is_one_checkpoint():
     save_distributed(weights(), "run/step_200")
     write("checkpoint-300/model.safetensors", "checkpoint-300/global_step299/step.pt")
     assert names() == ["checkpoint-60", "checkpoint-120", "step_200", "checkpoint-300"]
+
+
+def test_a_pipeline_saved_at_the_top_of_its_run_is_the_last_checkpoint():
+    parts = ("unet", "vae", "checkpoint-5/unet", "checkpoint-5/unet_ema")
+    write(*(f"{part}/diffusion_pytorch_model.safetensors" for part in parts))
+    Path("run/model_index.json").write_text("{}")
+    assert [saved.path for saved in list_checkpoints("run")] == ["run/checkpoint-5", "run"]
+    assert load("run")["fc.bias"][0] == 1
 
 
 def test_numbered_folders_above_the_checkpoints_are_looked_into():

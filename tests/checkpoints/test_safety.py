@@ -150,6 +150,7 @@ def test_a_tiny_file_cannot_declare_endless_values():
     ("limit", "value", "name"),
     [
         ("MAX_PICKLE_OPERATIONS", 10_000, "a.pt"),
+        ("MAX_ITEMS", 100, "a.pt"),
         ("MAX_TENSORS", 100, "a.pt"),
         ("MAX_TENSORS", 100, "a.safetensors"),
         ("MAX_HEADER_BYTES", 1000, "a.pt"),
@@ -161,6 +162,14 @@ def test_a_limit_is_stated_when_it_is_passed(limit, value, name, monkeypatch):
     assert len(load(name)) == 500
     monkeypatch.setattr(limits, limit, value)
     assert f"over the limit of {value:,}" in refusal(name)
+
+
+def test_the_manual_states_every_limit():
+    manual = (Path(__file__).parents[2] / "docs/formats.md").read_text()
+    stated = manual.partition("## Limits")[2].split()
+    for name, value in vars(limits).items():
+        if name.startswith("MAX_"):
+            assert f"{value:,}" in (word.rstrip(",") for word in stated), name
 
 
 def entry(shape, start, stop, dtype="F32"):

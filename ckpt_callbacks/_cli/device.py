@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ckpt_callbacks._diff.text import printable
+from ckpt_callbacks._cli.console import refusing_bad_input, show_json
 
 if TYPE_CHECKING:
     from ckpt_callbacks._device import DeviceReport
@@ -19,15 +19,17 @@ _LARGEST_REPORT_BYTES = 2**20
 def device(
     device: Annotated[
         str | None,
-        typer.Option(help="cpu, cuda, cuda:1 or mps.", show_default="the GPU, if there is one"),
+        typer.Option(
+            "--device", metavar="NAME", help="cpu, cuda, cuda:1 or mps. By default the GPU, if any."
+        ),
     ] = None,
     size: Annotated[
         int | None,
-        typer.Option(min=1, help="Side of the matrices.", show_default="up to 4096; CPU 1024"),
+        typer.Option(metavar="N", help="Side of the matrices. By default 4096, or 1024 on a CPU."),
     ] = None,
     iterations: Annotated[
         int | None,
-        typer.Option(min=1, help="Timed products per precision.", show_default="up to 10"),
+        typer.Option(metavar="N", help="Timed products per precision. By default up to 10."),
     ] = None,
     against: Annotated[
         Path | None,
@@ -39,19 +41,16 @@ def device(
     from ckpt_callbacks._device import check_device
     from ckpt_callbacks._outputs.device import side_by_side
 
-    try:
+    with refusing_bad_input():
         other = None if against is None else _read_report(against)
         report = check_device(device, size=size, iterations=iterations)
         # Equal sizes make the comparison fair, but a larger one might take minutes here.
         if other and size is None and 0 < (other.matrix_size or 0) < (report.matrix_size or 0):
             report = check_device(device, size=other.matrix_size, iterations=iterations)
-    except ValueError as error:
-        typer.echo(f"Error: {printable(str(error))}", err=True)
-        raise typer.Exit(2) from None
 
     if as_json:
         extra = {} if other is None else {"against": other.to_dict()}
-        typer.echo(json.dumps(report.to_dict() | extra, indent=2))
+        show_json(report.to_dict() | extra)
     else:
         typer.echo(str(report) if other is None else side_by_side(report, other, str(against)))
 

@@ -57,7 +57,7 @@ def report_scalars(report: Report) -> dict[str, float]:
     for category, group in report.categories.items():
         if f"{_headline(report)}/{category}" in scalars:
             scalars[f"target_rate/{category}"] = float(group.tensors > 0)
-    return scalars
+    return scalars | {_chartable(tag): value for tag, value in scalars.items()}
 
 
 class Dashboard:
@@ -100,22 +100,29 @@ def _headline(report: Report) -> str:
     return "update_rate" if report.summary.learning_fraction is None else "learning_fraction"
 
 
+def _chartable(tag: str) -> str:
+    """A parenthesis in a tag blanks the whole Custom Scalars chart, so such tags get a twin."""
+    return tag.replace("(", "[").replace(")", "]")
+
+
 def _layout(headline: str, frozen: Mapping[str, bool]) -> dict[str, dict[str, list[object]]]:
-    # A chart depends only on its title, so that TensorBoard folds the copies from many runs.
-    shaded: dict[str, list[object]] = {}
-    for name in sorted(frozen, key=frozen.__getitem__):
+    def shaded(category: str) -> list[object]:
         # TensorBoard colours by run and scales each chart to its data, so a flat 0 looks like a
         # flat 1. Shading the gap up to the target is what makes a fault stand out.
-        line, target = f"{headline}/{name}", f"target_rate/{name}"
-        shaded[f"{name} (frozen)" if frozen[name] else name] = ["Margin", [line, line, target]]
-    return {
-        _SECTION_TITLES[headline]: shaded,
+        figures = (headline, headline, "target_rate")
+        return ["Margin", [_chartable(f"{figure}/{category}") for figure in figures]]
+
+    # A chart depends only on its title, so that TensorBoard folds the copies from many runs.
+    sections: dict[str, dict[str, list[object]]] = {
+        _SECTION_TITLES[headline]: {name: shaded(name) for name in frozen if not frozen[name]},
+        "Frozen throughout": {f"{name} (frozen)": shaded(name) for name in frozen if frozen[name]},
         "Parameter updates, with the categories overlaid": {
-            f"{title} ({figure})": ["Multiline", [f"^{re.escape(figure)}/.+$"]]
+            f"{title} ({figure})": ["Multiline", [f"^{re.escape(figure)}/[^()]+$"]]
             for figure, title in _CHART_TITLES.items()
             if headline in _LIVE_FIGURES or figure not in _LIVE_FIGURES
         },
     }
+    return {title: charts for title, charts in sections.items() if charts}
 
 
 def _findings_markdown(findings: Sequence[Finding]) -> str:

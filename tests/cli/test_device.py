@@ -85,7 +85,7 @@ def test_a_bad_file_exits_2_with_the_cause(content, cause):
         (["--against", "absent.json"], "cannot read absent.json"),
         (["--against", "."], "cannot read ."),
         (["--device", "cuda:99"], "'cuda:99' is not available"),
-        (["--size", "0"], "Invalid value"),
+        (["--size", "0"], "size must be at least 1"),
         (["--size", "10000000"], "more memory"),
     ],
 )

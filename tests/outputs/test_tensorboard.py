@@ -76,6 +76,12 @@ def test_a_frozen_category_logs_zero_for_every_figure():
     assert [scalars[tag.replace("attention", "mlp")] for tag in trained] == [0] * 8
 
 
+def test_a_category_with_parentheses_keeps_its_tag_beside_a_twin_for_the_charts():
+    report = compare({"a": torch.ones(1)}, {"a": torch.zeros(1)}, categories={"a (new)": "a"})
+    scalars = report_scalars(report)
+    assert scalars["max_delta/a (new)"] == scalars["max_delta/a [new]"] == 1
+
+
 def test_undefined_figures_are_left_out():
     scalars = report_scalars(moved({"attn.weight": float("nan")}))
     assert scalars["update_rate/all"] == 1
@@ -142,12 +148,13 @@ def test_layout_charts_every_scalar_and_follows_unfreezing():
         for step, report in enumerate([frozen, frozen, thawed, frozen, thawed]):
             dashboard.show_report(report, step)
     layouts = map(Layout.FromString, written("run/dashboard", "custom_scalars__config__"))
-    shaded, overlaid = zip(*(layout.category for layout in layouts), strict=True)
-    assert sorted([chart.title for chart in section.chart] for section in shaded) == [
-        ["attention", "mlp"],
-        ["attention", "mlp (frozen)"],
+    later, earlier = sorted((layout.category for layout in layouts), key=len)
+    assert [[chart.title for chart in section.chart] for section in earlier[:-1]] == [
+        ["attention"],
+        ["mlp (frozen)"],
     ]
-    patterns = [chart.multiline.tag[0] for chart in overlaid[0].chart]
-    targets = [chart.margin.series[0].upper for chart in shaded[0].chart]
+    shaded, overlaid = later
+    patterns = [chart.multiline.tag[0] for chart in overlaid.chart]
+    targets = [chart.margin.series[0].upper for chart in shaded.chart]
     for tag in report_scalars(thawed):
         assert sum(bool(re.match(pattern, tag)) for pattern in patterns) + (tag in targets) == 1

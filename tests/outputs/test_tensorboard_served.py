@@ -1,0 +1,125 @@
+"""Real runs, read by a real TensorBoard on loopback."""
+
+import json
+import re
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from urllib.request import ProxyHandler, build_opener
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.tensorboard import SummaryWriter
+
+from ckpt_callbacks import ParamUpdateWarning, compare
+from ckpt_callbacks._outputs.tensorboard import Dashboard
+from ckpt_callbacks.torch import ParamUpdateMonitor
+
+# The second name starts with the first, has a parenthesis, and is not a valid regex.
+CATEGORIES = {"attn": "attn", "attn (c++": "mlp", "embedding": "embed"}
+HEIGHTS = "areas => areas.map(area => area.getBBox().height)"
+
+
+@contextmanager
+def tensorboard(logdir, load_fast="auto"):
+    options = ["--logdir", logdir, "--host", "127.0.0.1", "--port", "0", "--load_fast", load_fast]
+    command = [sys.executable, "-m", "tensorboard.main", *options, "--reload_interval", "1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            urls = (re.search(r"http://127\.0\.0\.1:\d+", line) for line in server.stderr)
+            yield next(filter(None, urls))[0]
+        finally:
+            server.terminate()
+
+
+def wait_for(url, is_loaded):
+    for _ in range(300):
+        with build_opener(ProxyHandler({})).open(url) as response:
+            data = json.load(response)
+        if is_loaded(data):
+            return data
+        time.sleep(0.1)
+    pytest.fail(f"{url} still gives {data}")
+
+
+def wait_for_all(locator, count):
+    locator.nth(count - 1).wait_for(state="attached")
+    assert locator.count() == count
+    return locator.all()
+
+
+def train(log_dir, cut_off_at=None):
+    torch.manual_seed(0)
+    model = nn.ModuleDict(
+        {"embed": nn.Embedding(8, 8), "attn": nn.Linear(8, 8), "mlp": nn.Linear(8, 8)}
+    )
+    model.embed.requires_grad_(False)
+    optimizer = torch.optim.AdamW(model.parameters())
+    options = {"every_n_steps": 10, "categories": CATEGORIES, "fail_on": "never"}
+    with ParamUpdateMonitor(model, optimizer, log_dir=log_dir, **options) as monitor:
+        for step in range(80):
+            tokens = torch.randint(8, (16,))
+            mixed = model.attn(model.embed(tokens))
+            mixed = mixed.detach() if cut_off_at and step >= cut_off_at else mixed
+            nn.functional.cross_entropy(model.mlp(mixed), tokens).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            monitor.step()
+
+
+@pytest.mark.parametrize("load_fast", ["auto", "false"])
+def test_layouts_of_the_user_survive_and_ours_appears_once(load_fast):
+    report = compare({"attn.weight": torch.zeros(2)}, {"attn.weight": torch.ones(2)})
+    for when in ("before", "after"):
+        with SummaryWriter(f"runs/{when}") as writer:
+            theirs = {f"written {when}": {"loss": ["Multiline", ["loss"]]}}
+            if when == "before":
+                writer.add_custom_scalars(theirs)
+            Dashboard(writer).show_report(report, 1)
+            if when == "after":
+                writer.add_custom_scalars(theirs)
+    with tensorboard("runs", load_fast) as url:
+        wait_for(f"{url}/data/runs", lambda runs: len(runs) == 4)
+        layout = wait_for(
+            f"{url}/data/plugin/custom_scalars/layout",
+            lambda layout: len(layout.get("category", [])) >= 4,
+        )
+    assert {section["title"]: len(section["chart"]) for section in layout["category"]} == {
+        "written before": 1,
+        "written after": 1,
+        "Share of tensors changed. Shaded: did not change": 1,
+        "Parameter updates, with the categories overlaid": 5,
+    }
+
+
+def test_only_the_broken_category_of_the_broken_run_is_shaded(browser):
+    train("runs/healthy")
+    with pytest.warns(ParamUpdateWarning, match="no-gradient"):
+        train("runs/broken", cut_off_at=20)
+
+    with tensorboard("runs") as url, browser.new_context() as context:
+        wait_for(
+            f"{url}/data/plugin/scalars/tags",
+            lambda runs: sum("target_rate/attn" in tags for tags in runs.values()) == 2,
+        )
+        wait_for(f"{url}/data/plugin/custom_scalars/layout", bool)
+        page = context.new_page()
+        page.set_viewport_size({"width": 1500, "height": 1000})
+        errors = []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.goto(f"{url}/#custom_scalars")
+        shaded_runs = {}
+        for card in wait_for_all(page.locator("tf-custom-scalar-margin-chart-card"), 3):
+            areas = card.locator("path.area[d]")
+            wait_for_all(areas, 2)
+            title = card.locator(".heading-label.name").inner_text()
+            shaded_runs[title] = sum(height > 1 for height in areas.evaluate_all(HEIGHTS))
+        assert shaded_runs == {"attn": 1, "attn (c++": 0, "embedding (frozen)": 0}
+        overlay = page.locator("tf-custom-scalar-multi-line-chart-card").first
+        overlay.get_by_text("Matches (8)").wait_for()  # three categories and all, in two runs
+        assert not errors
+
+        page.get_by_role("tab", name="text").click()
+        wait_for_all(page.locator("tf-text-loader h3", has_text="no-gradient"), 1)

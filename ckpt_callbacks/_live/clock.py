@@ -43,6 +43,7 @@ class Clock:
         # The steps since the last settle(). None is a skip; an empty one had no known optimizer.
         self._unsettled: list[dict[Stepper, _Step] | None] = []
         self.fault: Exception | None = None
+        self.on_step: Callable[[], None] = lambda: None  # before the weights change
         self.on_gradients: Callable[[Stepper], None] = lambda stepper: None
         self.on_step_without_batch: Callable[[], None] | None = None
         self.before_first_step: Callable[[], None] | None = None
@@ -118,6 +119,7 @@ class Clock:
         stepper.depth += 1
         if stepper.depth == 1:
             self._stepping += 1
+            self.on_step()
             # A closure runs backward inside the step. Without one, the step may clear gradients.
             stepper.has_closure = has_closure
             if not has_closure:

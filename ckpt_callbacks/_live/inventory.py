@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -10,7 +11,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from ckpt_callbacks._diff.categories import kind_of
+from ckpt_callbacks._diff.categories import kinds_of
 from ckpt_callbacks._diff.names import named_modules
 from ckpt_callbacks._live.shards import Shard, flat_shards, resharded, shard_of
 from ckpt_callbacks._rules.evidence import TensorInfo
@@ -63,6 +64,7 @@ class _Walk:
         self._previous = previous
         self._entries: dict[str, Entry] = {}
         self._modules: dict[str, nn.Module] = {}
+        self._owners: dict[str, nn.Module] = {}
         self._module_names: dict[int, str] = {}
         self._tensor_names: dict[int, str] = {}
         self._aliases: dict[str, list[str]] = {}
@@ -106,18 +108,27 @@ class _Walk:
                             self._add_tensor(path, attribute, source, way)
 
     def finish(self) -> dict[str, Entry]:
+        if self._entries != self._previous:
+            shapes = {name: entry.info.shape for name, entry in self._entries.items()}
+            kinds = kinds_of(shapes, self._owners)
+            self._add_aliases_of_shared_modules()
+            for name, entry in self._entries.items():
+                aliases = tuple(self._aliases.get(name, ()))
+                entry.info = replace(entry.info, kind=kinds[name], aliases=aliases)
+        return self._entries
+
+    def _add_aliases_of_shared_modules(self) -> None:
+        other_paths: dict[str, list[str]] = defaultdict(list)
         for path, module in self._modules.items():
             for key, child in module._modules.items():
                 home = self._module_names.get(id(child))
                 if home and home != (alias := _joined(path, key)):
-                    for name in self._entries:
-                        if name.startswith(f"{home}."):
-                            self._aliases.setdefault(name, []).append(alias + name[len(home) :])
-        for name, aliases in self._aliases.items():
-            entry = self._entries[name]
-            if entry.info.aliases != tuple(aliases):
-                entry.info = replace(entry.info, aliases=tuple(aliases))
-        return self._entries
+                    other_paths[home].append(alias)
+        for name in self._entries if other_paths else ():
+            home = name
+            while home := home.rpartition(".")[0]:
+                for alias in other_paths.get(home, ()):
+                    self._aliases.setdefault(name, []).append(alias + name[len(home) :])
 
     def _add_tensor(
         self,
@@ -158,7 +169,7 @@ class _Walk:
                 shape=shape,
                 values=0 if nn.parameter.is_lazy(tensor) else math.prod(shape),
                 dtype=dtype,
-                kind=kind_of(name, module),
+                kind="",
                 is_buffer=is_buffer,
                 beside_statistics=module._buffers.get("running_mean") is not None,
                 unregistered=unregistered,
@@ -167,7 +178,7 @@ class _Walk:
             entry = Entry(info, shard, self._caller(path))
         if entry.info.misspelling != typo:
             entry.info = replace(entry.info, misspelling=typo)
-        entry.shard = shard
+        entry.shard, self._owners[name] = shard, self._modules[path]
         self._entries[name] = entry
 
     def _is_bypassed(self, path: str) -> bool:

@@ -19,6 +19,7 @@ from ckpt_callbacks._live.host import Host
 from ckpt_callbacks._live.inventory import Entry, Inventory
 from ckpt_callbacks._live.options import Options
 from ckpt_callbacks._live.replicas import Replicas
+from ckpt_callbacks._live.reverts import RevertWatch
 from ckpt_callbacks._live.sighting import RunSighting, Sighting, TensorSighting
 from ckpt_callbacks._live.snapshots import Reading, Snapshots
 from ckpt_callbacks._rules.evidence import TensorInfo, names_under
@@ -36,7 +37,8 @@ class Observer:
         self._snapshots = Snapshots(options.memory_budget, options.threshold)
         self._forwards = ForwardWatch(host.models.values())
         self.gradients = GradientWatch()
-        clock.on_gradients = self.gradients.at_step
+        self._reverts = RevertWatch()
+        clock.on_step, clock.on_gradients = self._before_step, self.gradients.at_step
         self._infos: tuple[TensorInfo, ...] = ()
         self._ignored: set[str] = set()
         self._expect_frozen: set[str] = set()
@@ -58,6 +60,8 @@ class Observer:
         self._guarded_entries = guarded
         values = self._values()
         readings = self._snapshots.check(values, guarded, refresh)
+        for entry in self._reverts.reverted(values) & readings.keys():
+            readings[entry] = readings[entry]._replace(moved=False)
         replicated = self._replicas.among(self._trainable) if between_ranks else set()
 
         tensors, totals = [], np.zeros((len(entries), len(Total)))
@@ -97,6 +101,11 @@ class Observer:
             with torch.no_grad():
                 self._snapshots.clear()
                 self._snapshots.check(self._values(), self._guarded_entries, refresh=False)
+
+    def _before_step(self) -> None:
+        early = self._clock.real_steps < 2 * self._options.patience_steps
+        if self.gradients.check_is_next and (early or self._reverts.suspects):
+            self._reverts.before_step(self._trainable if early else self._reverts.suspects)
 
     def _current_versions(self) -> list[int]:
         entries = self._inventory.entries.values()

@@ -105,6 +105,8 @@ def _wait(tensor: TensorEvidence, run: RunEvidence) -> int:
         return run.patience - tensor.unstepped_steps
     if loses_precision(tensor, run):
         return run.patience - tensor.own_steps
-    if cause in (None, Cause.ZERO_RATE, Cause.SKIPPED) or tensor.has_learned:
+    # Layer drop and routing keep some tensor idle at all times, which is not worth extra checks.
+    resting = tensor.has_learned and cause is not Cause.UNEXPLAINED
+    if resting or cause in (None, Cause.ZERO_RATE, Cause.SKIPPED):
         return 0
     return run.patience - tensor.idle_steps

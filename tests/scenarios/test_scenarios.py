@@ -1,0 +1,127 @@
+import ast
+import re
+
+import pytest
+
+from ckpt_callbacks._rules.catalog import RULES, SECTIONS
+from tests.scenarios import bugs
+from tests.scenarios.bugs import BUGS
+from tests.scenarios.healthy import NOISY, QUIET, RarelyRoutedExperts
+from tests.scenarios.runners import frameworks_for, run
+
+
+def under_each_framework(scenarios):
+    cases = [
+        pytest.param(scenario, framework, id=f"{scenario.__name__}-{framework}")
+        for scenario in scenarios
+        for framework in frameworks_for(scenario)
+    ]
+    return pytest.mark.parametrize(("scenario", "framework"), cases)
+
+
+def assert_named(outcome, expected):
+    *before, finding = outcome.findings
+    assert [earlier.rule for earlier in before] == list(expected.after)
+    assert (finding.rule, finding.severity) == (expected.rule, expected.severity)
+    assert sorted(name.removeprefix("net.") for name in finding.names) == sorted(expected.names)
+    assert finding.step <= expected.by_step
+    assert expected.says in f"{finding.message} {finding.fix}".replace('"net.', '"')
+    assert outcome.raised == ([finding] if expected.severity == "error" else [])
+
+
+@under_each_framework(BUGS)
+def test_bug_is_named(scenario, framework):
+    assert_named(run(scenario, framework, bug=True), BUGS[scenario])
+
+
+@under_each_framework(BUGS)
+def test_healthy_twin_has_no_findings(scenario, framework):
+    assert run(scenario, framework).findings == []
+
+
+@under_each_framework(QUIET)
+def test_quiet_run_gives_no_warning(scenario, framework):
+    outcome = run(scenario, framework)
+    assert outcome.loud == []
+    assert outcome.report.step >= scenario.steps - 20  # it was really watched to the end
+
+
+@under_each_framework(NOISY)
+def test_noisy_run_is_never_stopped(scenario, framework):
+    outcome = run(scenario, framework)
+    assert outcome.raised == []
+    assert outcome.report.step == scenario.steps
+
+
+IN_PLAIN_TORCH = [scenario for scenario in BUGS if "torch" not in scenario.skip]
+
+
+@pytest.mark.parametrize("scenario", IN_PLAIN_TORCH)
+def test_bug_is_named_with_no_memory_for_copies(scenario):
+    assert_named(run(scenario, bug=True, memory_budget=0), BUGS[scenario])
+
+
+@pytest.mark.parametrize("scenario", IN_PLAIN_TORCH)
+@pytest.mark.parametrize("options", [{"every_n_steps": 1}, {"threshold": 10.0}], ids=str)
+def test_logging_options_do_not_change_the_verdict(scenario, options):
+    outcome, expected = run(scenario, bug=True, **options), BUGS[scenario]
+    assert [finding.rule for finding in outcome.findings] == [*expected.after, expected.rule]
+    assert outcome.findings[-1].severity == expected.severity
+
+
+@pytest.mark.parametrize("scenario", QUIET)
+@pytest.mark.parametrize(
+    "options", [{"every_n_steps": 1}, {"every_n_steps": 7}, {"memory_budget": 0}], ids=str
+)
+def test_quiet_run_stays_quiet_under_other_options(scenario, options):
+    assert run(scenario, **options).loud == []
+
+
+@pytest.mark.parametrize("scenario", [s for s in IN_PLAIN_TORCH if s is not bugs.AllFrozen])
+def test_cause_is_reported_once_when_the_run_goes_on(scenario):
+    longer = type(scenario.__name__, (scenario,), {"steps": scenario.steps + 100})
+    findings = run(longer, bug=True, fail_on="never").findings
+    keys = [(finding.rule, finding.severity) for finding in findings]
+    assert keys.count((BUGS[scenario].rule, BUGS[scenario].severity)) == 1
+    assert {finding.rule for finding in findings} <= {
+        *BUGS[scenario].after,
+        BUGS[scenario].rule,
+        "nothing-learning",
+    }
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        bugs.HeadLeftOut,
+        bugs.HeadReplaced,
+        bugs.AdaptersAddedLate,
+        bugs.PlainList,
+        bugs.MostOfTheModelDetached,
+        bugs.MultipliedByZero,
+        bugs.OneGradientDiscarded,
+        bugs.RateOfZero,
+        bugs.UpdatesRoundAway,
+    ],
+)
+def test_the_option_in_the_fix_can_be_pasted(scenario):
+    [finding] = run(scenario, bug=True).findings
+    option, value = re.search(r"pass (\w+)=(\[.*\]|\{.*\})", finding.fix).groups()
+    assert f"{option}={value}" in str(finding)  # not broken across lines
+    assert run(scenario, bug=True, **{option: ast.literal_eval(value)}).findings == []
+
+
+def test_rarely_routed_experts_are_mentioned():
+    findings = run(RarelyRoutedExperts).findings
+    assert {(finding.rule, finding.severity) for finding in findings} == {("no-gradient", "info")}
+    assert {name.split(".")[1] for name in findings[0].names} == {"2", "3"}
+
+
+def test_every_single_process_rule_has_a_scenario():
+    elsewhere = [
+        rule.name for part in ("Saves", "The device", "Checkpoint files") for rule in SECTIONS[part]
+    ]
+    assert {expected.rule for expected in BUGS.values()} == RULES.keys() - {
+        *elsewhere,
+        "rank-divergence",
+    }

@@ -1,0 +1,70 @@
+# Every target builds the environment that it needs. Choose the interpreter with PYTHON=python3.12,
+# and pass arguments to pytest with ARGS='tests/diff -x'.
+PYTHON ?= python3
+VENV ?= .venv
+OLDEST_VENV ?= .venv-oldest
+DEEPSPEED_VENV ?= .venv-deepspeed
+
+PYTEST := -m pytest -p tests.workers --numprocesses 2 --dist loadgroup
+
+.PHONY: help install test demo lint format bench docs pins test-oldest test-deepspeed
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-16s %s\n", $$1, $$2}'
+
+install: $(VENV)/.installed ## Build .venv with the pinned versions
+
+test: install ## Run the tests
+	$(VENV)/bin/python $(PYTEST) $(ARGS)
+
+demo: install ## Train a small model in good health, then with a bug
+	@$(VENV)/bin/python examples/demo.py
+
+lint: install ## Check style, types and the direction of imports
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-logo
+
+format: install ## Sort imports and format the code
+	$(VENV)/bin/ruff check --select I --fix .
+	$(VENV)/bin/ruff format .
+
+bench: install ## Run the benchmarks, best on an idle machine
+	$(VENV)/bin/python benchmarks/diff.py
+	$(VENV)/bin/python benchmarks/files.py
+	$(VENV)/bin/python benchmarks/live.py
+	$(VENV)/bin/python benchmarks/finetune.py
+
+docs: install ## Rewrite docs/rules.md from the rules' own explanations
+	$(VENV)/bin/python -m tests.rules.test_docs
+
+pins: ## Rewrite constraints.txt from what .venv holds
+	$(VENV)/bin/python .ci/pins.py
+
+test-oldest: $(OLDEST_VENV)/.installed ## Run the tests on the lower bounds (Python 3.10 to 3.12)
+	$(OLDEST_VENV)/bin/python $(PYTEST) $(ARGS)
+
+# DeepSpeed compiles its extensions on first use, and finds ninja through PATH.
+test-deepspeed: $(DEEPSPEED_VENV)/.installed ## Run the DeepSpeed tests (needs a C++ compiler)
+	PATH="$(abspath $(DEEPSPEED_VENV))/bin:$$PATH" python -m pytest -m deepspeed tests/distributed $(ARGS)
+
+# $(call environment,FOLDER,CONSTRAINTS)
+define environment
+	test -x $(1)/bin/pip || $(PYTHON) -m venv $(1)
+	$(1)/bin/python -m pip install --quiet --constraint constraints.txt pip
+	$(1)/bin/python -m pip install --constraint $(2) --editable '.[dev]'
+endef
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(call environment,$(VENV),constraints.txt)
+	touch $@
+
+$(OLDEST_VENV)/.installed: pyproject.toml constraints-oldest.txt
+	$(call environment,$(OLDEST_VENV),constraints-oldest.txt)
+	touch $@
+
+$(DEEPSPEED_VENV)/.installed: pyproject.toml constraints.txt
+	$(call environment,$(DEEPSPEED_VENV),constraints.txt)
+	$(DEEPSPEED_VENV)/bin/python -m pip install --constraint constraints.txt deepspeed==0.20.3
+	touch $@

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from ckpt_callbacks import CheckpointError, compare
+from tests.checkpoints.cases.files import SAFETENSORS_WRITES_COMPLEX
 
 
 @pytest.fixture
@@ -31,7 +32,7 @@ def test_every_pair_gives_the_known_answer(catalog):
             "nonfinite_b": [name for name, tensor in tensors if tensor.nonfinite_after],
         }
         expected[case["name"]] = {field: case[field] for field in found[case["name"]]}
-    assert len(found) == 72
+    assert len(found) == (72 if SAFETENSORS_WRITES_COMPLEX else 70)
     assert found == expected
 
 

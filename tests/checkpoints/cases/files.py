@@ -5,12 +5,16 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
+from packaging.version import Version
 from safetensors.torch import save_file, save_model
 from torch import Tensor, nn
 
 from tests.checkpoints.cases.catalog import Catalog, State, pair
 from tests.checkpoints.cases.models import adam, before_and_after, cast, mlp, snapshot, train
+
+SAFETENSORS_WRITES_COMPLEX = Version(safetensors.__version__) >= Version("0.7")
 
 
 def plain_files(catalog: Catalog) -> None:
@@ -92,7 +96,8 @@ def dtypes_and_shapes(catalog: Catalog) -> None:
     nan, inf, mask = float("nan"), float("inf"), torch.ones(4, 4, dtype=torch.bool)
     one("bool_mask", mask, mask.tril(), "bool has no subtraction")
     one("uint8", values(torch.uint8, 5, 9), values(torch.uint8, 4, 10), "subtraction wraps round")
-    one("complex", values(c64, 1 + 1j), values(c64, 1 + 3j), "only the imaginary part moves")
+    if SAFETENSORS_WRITES_COMPLEX:
+        one("complex", values(c64, 1 + 1j), values(c64, 1 + 3j), "only the imaginary part moves")
     one("zero_dim", torch.tensor(1.0), torch.tensor(1.5), "a 0-d tensor")
     one("bf16_rounding", values(bf16, 0.0019), values(bf16, 1.0), "bf16 cannot hold the delta")
     one("fp16_overflow", values(f16, -4e4), values(f16, 4e4), "fp16 cannot hold the delta")

@@ -9,19 +9,24 @@ from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ckpt_callbacks._live.inventory import Entry
+from ckpt_callbacks._live.shards import live_instances
 
 
 class Replicas:
-    def __init__(self, models: Iterable[nn.Module], data_parallel: bool) -> None:
-        """``data_parallel`` says that a framework keeps the DDP wrapper out of sight."""
-        self._models = list(models)
-        self._data_parallel = data_parallel
+    def __init__(self, models: Iterable[nn.Module], data_parallel: bool = False) -> None:
+        modules = {id(module): module for model in models for module in model.modules()}
         self._wrappers: list[Any] = [
-            module
-            for model in self._models
-            for module in model.modules()
-            if isinstance(module, DistributedDataParallel)
+            m for m in modules.values() if isinstance(m, DistributedDataParallel)
         ]
+        if not self._wrappers and distributed.is_available() and distributed.is_initialized():
+            # A model does not know its wrapper, and code that bypasses it passes the bare model.
+            self._wrappers = [
+                wrapper
+                for wrapper in live_instances("DistributedDataParallel")
+                if isinstance(wrapper, DistributedDataParallel)  # and not another library's
+                and hasattr(wrapper, "reducer")  # it was built to the end
+                and id(wrapper.module) in modules
+            ]
 
     @property
     def uneven(self) -> bool:
@@ -30,23 +35,17 @@ class Replicas:
 
     @property
     def drift_on_purpose(self) -> bool:
-        """Local SGD: a step has just been taken without averaging the gradients."""
-        return self.uneven or any(
-            not wrapper.require_backward_grad_sync
-            or any("localSGD" in repr(hook) for hook, _ in getattr(wrapper, "_comm_hooks", ()))
-            for wrapper in self._wrappers
-        )
+        return self.uneven or any(map(_steps_locally, self._wrappers))
 
     def among(self, entries: Iterable[Entry]) -> set[Entry]:
-        whole_world = [
-            wrapper.module
+        kept_equal = {
+            id(parameter)
             for wrapper in self._wrappers
+            # Beyond a smaller group, the same name may stand for another tensor.
             if wrapper.process_group.size() == distributed.get_world_size()
-        ]
-        kept_equal: set[int] = set()
-        for model in self._models if self._data_parallel else whole_world:
-            ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", ())
-            kept_equal.update(id(p) for name, p in model.named_parameters() if name not in ignored)
+            for name, parameter in wrapper.module.named_parameters()
+            if name not in wrapper.parameters_to_ignore
+        }
         return {
             entry
             for entry in entries
@@ -54,3 +53,14 @@ class Replicas:
             # max_norm rescales the rows that this rank's batch looked up.
             and getattr(entry.module, "max_norm", None) is None
         }
+
+
+def _steps_locally(wrapper: Any) -> bool:
+    """Local SGD: the last step was taken without averaging the gradients."""
+    if any("localSGD" in repr(hook) for hook, _ in wrapper._comm_hooks):
+        return True
+    if not wrapper.require_backward_grad_sync:  # still inside no_sync()
+        return True
+    # The last forward pass ran under no_sync(). Lightning's manual optimization leaves the same
+    # trace, and then averages by itself.
+    return not wrapper.require_forward_param_sync and not hasattr(wrapper.module, "manual_backward")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,11 +15,21 @@ def is_a(value: object, *class_names: str) -> bool:
     return any(cls.__name__ in class_names for cls in type(value).__mro__)
 
 
+def live_instances(*class_names: str) -> list[Any]:
+    """Search the whole process, for an object that nothing at hand refers to. Slow: call once."""
+    objects = gc.get_objects()
+    one_of_each = dict(zip(map(type, objects), objects, strict=True))
+    classes = {cls for cls, example in one_of_each.items() if is_a(example, *class_names)}
+    return [item for item in objects if type(item) in classes] if classes else []
+
+
 class Shard:
     """An ordinary tensor, whole on this rank. Subclasses hold only a part."""
 
     __slots__ = ("tensor",)
 
+    # Whether a sharding scheme decides which of its values each rank holds.
+    is_sharded = False
     # Whether backward hooks on the tensor say something about this tensor alone.
     reports_arrival = True
     # Whether an engine keeps master weights and gradients out of the optimizer's sight.
@@ -34,8 +44,7 @@ class Shard:
 
     @property
     def copies(self) -> int:
-        """How many ranks hold these same values; 0 when only comparing them can tell."""
-        return 0
+        return int(self.is_sharded)
 
     @property
     def engine_group(self) -> int | None:
@@ -55,12 +64,7 @@ class _Distributed(Shard):
     """FSDP2 and tensor parallelism."""
 
     __slots__ = ()
-
-    @property
-    def copies(self) -> int:
-        mesh, placements = self.tensor.device_mesh, self.tensor.placements
-        parts = math.prod(mesh.size(i) for i, p in enumerate(placements) if not p.is_replicate())
-        return 0 if parts == 1 else int(mesh.size() // parts)
+    is_sharded = True
 
     def values(self) -> Tensor | None:
         return readable(self.tensor._local_tensor)
@@ -72,49 +76,43 @@ class _Distributed(Shard):
 class _Flat(Shard):
     """One original parameter's slice of an FSDP1 flat parameter."""
 
-    __slots__ = ("_copies", "_flat", "_index")
+    __slots__ = ("_flat", "_index")
+    is_sharded = True
     reports_arrival = False
 
-    def __init__(self, flat: Any, index: int, copies: int) -> None:
+    def __init__(self, flat: Any, index: int) -> None:
         super().__init__(flat if flat._params is None else flat._params[index])
-        self._flat, self._index, self._copies = flat, index, copies
+        self._flat, self._index = flat, index
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self._flat._shapes[self._index])
 
-    @property
-    def copies(self) -> int:
-        return self._copies
-
     def values(self) -> Tensor | None:
-        return readable(self._slice(self._flat._local_shard))
+        # The parameter itself may be gathered. Before the first forward pass it is the only copy.
+        shard = readable(getattr(self._flat, "_local_shard", self._flat))
+        return None if shard is None else self._slice(shard)
 
     def gradient(self) -> Tensor | None:
         gradient = super().gradient()
-        return (
-            self._slice(gradient)
-            if gradient is not None and self.tensor is self._flat
-            else gradient
-        )
+        if gradient is None or self.tensor is not self._flat:
+            return gradient
+        return self._slice(gradient)
 
     def _slice(self, flat: Tensor) -> Tensor:
         part = self._flat._shard_param_infos[self._index]
-        return (
-            flat.narrow(0, part.offset_in_shard, part.numel_in_shard) if part.in_shard else flat[:0]
-        )
+        if not part.in_shard:
+            return flat[:0]
+        return flat.narrow(0, part.offset_in_shard, part.numel_in_shard)
 
 
 class _Zero(Shard):
     """DeepSpeed ZeRO 1 and 2, and its bf16 optimizer: a fragment of the fp32 master weights."""
 
     __slots__ = ()
+    is_sharded = True
     reports_arrival = False
     under_engine = True
-
-    @property
-    def copies(self) -> int:
-        return 1
 
     @property
     def engine_group(self) -> int | None:
@@ -176,10 +174,8 @@ def flat_shards(model: nn.Module) -> Iterator[tuple[nn.Module, str, Shard]]:
     for wrapper in model.modules():
         if (flat := getattr(vars(wrapper).get("_handle"), "flat_param", None)) is None:
             continue
-        parts = wrapper._handle.world_size if wrapper._handle.uses_sharded_strategy else 1  # type: ignore[union-attr]
-        copies = torch.distributed.get_world_size() // int(parts)  # type: ignore[arg-type]
         for index, origin in enumerate(flat._param_infos):
-            yield origin.module, origin.param_name, _Flat(flat, index, copies)
+            yield origin.module, origin.param_name, _Flat(flat, index)
 
 
 def resharded(module: nn.Module) -> dict[int, Tensor]:

@@ -6,17 +6,16 @@ from typing import Annotated
 
 import typer
 
-from ckpt_callbacks._outputs.rules import rule_list, rule_text, rules_markdown
+from ckpt_callbacks._outputs.rules import rule_list, rule_text
 from ckpt_callbacks._rules.catalog import find_rule
 
 
 def rules(
     name: Annotated[str | None, typer.Argument(help="A rule's name, as in a finding.")] = None,
-    markdown: Annotated[bool, typer.Option("--markdown", help="Explain all, in Markdown.")] = False,
 ) -> None:
     """List the rules, or explain one."""
     if name is None:
-        typer.echo(rules_markdown() if markdown else rule_list())
+        typer.echo(rule_list())
         return
     try:
         rule = find_rule(name)

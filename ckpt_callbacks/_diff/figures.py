@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
@@ -48,7 +48,7 @@ _LEAST_SQUARES = 1e-300
 
 @dataclass(frozen=True, kw_only=True)
 class _Figures(Record):
-    values: int = field()  # type: ignore[assignment]  # the JSON key hides Mapping.values
+    values: int
     value_update_rate: float | None
     max_delta: float | None
     mean_delta: float | None

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, KeysView, Mapping
 from dataclasses import Field
 from typing import Any, ClassVar
 
 
-class Record(Mapping[str, Any]):
+class Record:
     """For dataclasses: ``figures.changed`` and ``figures["changed"]`` are the same thing."""
 
     __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
@@ -21,8 +21,14 @@ class Record(Mapping[str, Any]):
     def __iter__(self) -> Iterator[str]:
         return iter(self.__dataclass_fields__)
 
-    def __len__(self) -> int:
-        return len(self.__dataclass_fields__)
+    def keys(self) -> KeysView[str]:
+        return self.__dataclass_fields__.keys()
+
+    def items(self) -> list[tuple[str, Any]]:
+        return [(key, self[key]) for key in self]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self.__dataclass_fields__ else default
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values that serialise as strict JSON: an undefined figure is ``None``."""
@@ -34,6 +40,6 @@ def _plain(value: Any) -> Any:
         return value if math.isfinite(value) else None
     if value is None or isinstance(value, str | int):
         return value
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping | Record):
         return {key: _plain(item) for key, item in value.items()}
     return [_plain(item) for item in value]

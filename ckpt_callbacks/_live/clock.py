@@ -14,8 +14,9 @@ from ckpt_callbacks._live import step_hooks
 from ckpt_callbacks._live.host import Host
 from ckpt_callbacks._live.optimizers import Stepper
 from ckpt_callbacks._live.scalars import to_floats
-from ckpt_callbacks._live.shards import is_a
 from ckpt_callbacks._live.skips import SkipDetector
+
+_MOST_GROUPS = 1024
 
 
 class Batch(Enum):
@@ -49,7 +50,7 @@ class Clock:
         self.before_first_step: Callable[[], None] | None = None
         self.counts_batches = not self._steppers  # weights are updated by hand
         self.real_steps = self.skipped_steps = self.zero_rate_steps = self.stalled_batches = 0
-        self._skips = SkipDetector(self._hookable, between_ranks) if host.may_skip_unseen else None
+        self._skips = SkipDetector(self._models, between_ranks) if host.may_skip_unseen else None
 
     def start(self) -> None:
         step_hooks.subscribe(self)
@@ -141,7 +142,7 @@ class Clock:
             rates = [rate.clone() if isinstance(rate, Tensor) else rate for rate in rates]
         if (earlier := self._batch.get(stepper)) is None:
             self._batch[stepper] = _Step(rates, getattr(optimizer, "found_inf", None))
-        elif len(earlier.rates) < len(stepper.histories) or not self.real_steps:
+        elif len(earlier.rates) < _MOST_GROUPS:
             earlier.rates.extend(rates)  # DeepSpeed steps its groups one at a time
         if self.on_step_without_batch:
             self.on_step_without_batch()
@@ -177,11 +178,3 @@ class Clock:
         if real:
             self.real_steps += 1
             self.zero_rate_steps = 0 if any_rate else self.zero_rate_steps + 1
-
-    def _hookable(self) -> list[Tensor]:
-        return [
-            parameter
-            for model in self._models
-            for parameter in model.parameters()
-            if parameter.requires_grad and not is_a(parameter, "UninitializedTensorMixin")
-        ]

@@ -40,7 +40,7 @@ class ForwardWatch:
         )
         self._probes: dict[nn.Module, _Probe] = {}
         self._controls: list[nn.Module] = []
-        self._handles: list[RemovableHandle] = []
+        self._handles: dict[nn.Module, RemovableHandle] = {}
 
     def follow(self, modules: Iterable[nn.Module], controls: Iterable[nn.Module] = ()) -> None:
         """``controls`` are known to run. If none is seen to, hooks cannot be trusted."""
@@ -48,11 +48,13 @@ class ForwardWatch:
         if not (modules := list(modules)):
             return
         self._controls = list(controls)
+        if any(map(_was_traced, self._controls)):
+            return
         untouchable = self._untouchable()
         for module in dict.fromkeys([*modules, *self._controls]):
-            if id(module) not in untouchable:
+            if id(module) not in untouchable and not _was_traced(module):
                 self._probes[module] = _Probe(self._device_type)
-                self._handles.append(module.register_forward_pre_hook(self._probes[module]))
+                self._handles[module] = module.register_forward_pre_hook(self._probes[module])
 
     def seen(self, module: nn.Module) -> Forward:
         if (probe := self._probes.get(module)) is None:
@@ -65,9 +67,11 @@ class ForwardWatch:
         return next((probe.autocast for probe in self._probes.values() if probe.autocast), None)
 
     def close(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
-        self._probes = {}
+        for module, handle in self._handles.items():
+            # Taking a hook out of compiled code recompiles it. Left in, it does nothing there.
+            if not _was_traced(module):
+                handle.remove()
+        self._probes, self._handles = {}, {}
 
     def _untouchable(self) -> set[int]:
         return {
@@ -77,6 +81,11 @@ class ForwardWatch:
             if _resists_hooks(module)
             for inner in module.modules()
         }
+
+
+def _was_traced(module: nn.Module) -> bool:
+    """Dynamo marks the parameters that it meets, which shows a compiled function around a model."""
+    return any(hasattr(p, "_dynamo_static_input_type") for p in module._parameters.values())
 
 
 def _resists_hooks(module: nn.Module) -> bool:

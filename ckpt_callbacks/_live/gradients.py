@@ -18,6 +18,7 @@ from ckpt_callbacks._live.scalars import largest_magnitudes, to_floats
 
 # Enough to tell a gradient that is cleared later from one that was zero all along.
 _ARRIVALS_MEASURED = 4
+_LARGE, _SECTION = 1 << 17, 16
 
 
 @dataclass(slots=True)
@@ -128,7 +129,7 @@ class GradientWatch:
                 continue
             trace.present += 1
             traces.append(trace)
-            gradients.append(gradient)
+            gradients.append(gradient if trace.followed else _cross_section(gradient))
             if frozen:
                 earlier, version = self._frozen_gradients.get(entry, (gradient, gradient._version))
                 trace.renewed |= earlier is not gradient or version != gradient._version
@@ -148,6 +149,20 @@ class GradientWatch:
                 trace.unread_arrival_size = _larger(trace.unread_arrival_size, size)
         except Exception as error:  # raised at the check, never inside the user's backward
             self.fault = error
+
+
+def _cross_section(gradient: Tensor) -> Tensor:
+    """Part of every row and of every column of a large gradient, which a CPU is slow to read.
+
+    Should all of that be zero, the tensor becomes a suspect and is read in full.
+    """
+    if gradient.numel() < _LARGE or not gradient.is_cpu or gradient.layout != torch.strided:
+        return gradient
+    if gradient.dim() < 2 or not gradient.is_contiguous():
+        return gradient
+    wide = gradient.shape[-1] >= 4 * _SECTION
+    rows = gradient.detach().flatten(0, -2) if wide else gradient.detach().flatten(1)
+    return torch.cat([rows[:, :_SECTION].flatten(), rows[:_SECTION].flatten()])
 
 
 def _larger(earlier: Tensor | None, size: Tensor) -> Tensor:

@@ -203,7 +203,7 @@ class Observer:
                 rate=1, highest_rate=1, update_per_rate=math.inf, own_steps=real_steps
             )
         history, stepper = group.history, group.stepper
-        narrow = entry.shard.tensor.element_size() < 4
+        narrow = entry.shard.tensor.dtype.itemsize < 4
         return sighting._replace(
             held=True,
             mastered=mastered or (narrow and stepper.compensates(entry.shard.tensor)),

@@ -66,8 +66,8 @@ class Reporter:
                 for label, under in {**run.critical, **run.expect_update}.items()
                 if under
             },
-            before=f"step {since}",
-            after=f"step {run.step}",
+            before="snapshot",
+            after="live weights",
             step_before=since,
             step=run.step,
             notes=limits(sighting),

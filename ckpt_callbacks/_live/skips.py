@@ -7,9 +7,9 @@ cleared. Gradients are read only when a step is overdue, so a healthy run never 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from ckpt_callbacks._live.scalars import largest_magnitudes, to_floats
@@ -20,11 +20,11 @@ _MOST_LOOKS = 1024
 
 
 class SkipDetector:
-    def __init__(self, parameters: Callable[[], Sequence[Tensor]], between_ranks: bool) -> None:
-        self._parameters = parameters
+    def __init__(self, models: Sequence[nn.Module], between_ranks: bool) -> None:
+        self._models = models
         self._between_ranks = between_ranks
         self._handles: list[RemovableHandle] = []
-        self._arrivals: dict[Tensor, Tensor] = {}  # in this batch: each gradient's size
+        self._arrivals: dict[Tensor, Tensor] = {}  # in this batch: each gradient's sum
         self._watching_all = False
         self._has_stepped = False
         self._gap = self._usual_gap = 0
@@ -39,7 +39,8 @@ class SkipDetector:
         skips = self._cleared_since_last_batch() if self._poisoned else 0
         if self._watching_all:
             self._keep_one_sentinel()
-        self._usual_gap = max(self._usual_gap, self._gap)
+        if not skips:
+            self._usual_gap = max(self._usual_gap, self._gap)
         self._gap, self._has_stepped = 0, True
         self._arrivals.clear()
         return skips
@@ -49,9 +50,7 @@ class SkipDetector:
         self._gap += 1
         skips = self._look() if self._usual_gap < self._gap <= _MOST_LOOKS else 0
         self._arrivals.clear()
-        if skips:
-            self._gap = 0
-        elif self._gap == _MOST_LOOKS:
+        if self._gap == _MOST_LOOKS:
             self.close()
         return skips
 
@@ -59,9 +58,18 @@ class SkipDetector:
         self._hook([], watching_all=False)
         self._cleared_since_last_batch()
 
+    def _parameters(self) -> list[Tensor]:
+        return [
+            parameter
+            for model in self._models
+            for parameter in model.parameters()
+            if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
+        ]
+
     def _look(self) -> int:
         was_poisoned = self._poisoned is not None
-        skips = self._cleared_since_last_batch()
+        if skips := self._cleared_since_last_batch():
+            self._gap = 1  # this batch began the next step
         holders = [p for p in self._parameters() if p.grad is not None]
         sizes = to_floats(largest_magnitudes([_local(p.grad) for p in holders]))
         overflowed = any(map(math.isinf, to_floats(list(self._arrivals.values()))))
@@ -73,7 +81,7 @@ class SkipDetector:
         if poisoned := [p for p, size in zip(holders, sizes, strict=True) if math.isinf(size)]:
             self._watch_for_clearing(poisoned[0])
         elif overflowed or (was_poisoned and not skips):
-            skips += 1
+            skips, self._gap = skips + 1, 0
         if not self._watching_all and (skips or poisoned or not any(sizes)):
             self.watch_all()
         return skips
@@ -111,7 +119,7 @@ class SkipDetector:
 
     def _arrived(self, parameter: Tensor) -> None:
         if (gradient := parameter.grad) is not None:
-            self._arrivals[parameter] = largest_magnitudes([_local(gradient)])[0]
+            self._arrivals[parameter] = _local(gradient).data.sum().real
 
 
 def _local(gradient: Tensor | None) -> Tensor:

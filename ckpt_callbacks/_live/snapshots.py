@@ -158,5 +158,5 @@ def _sample(tensor: Tensor, size: int) -> Tensor:
         count, 1
     )
     if tensor.is_contiguous():
-        return tensor.view(-1)[indices]
-    return tensor[torch.unravel_index(indices, tensor.shape)]
+        return tensor.view(-1).index_select(0, indices)
+    return tensor.take(indices)

@@ -69,7 +69,7 @@ _FORWARD_ADVICE = {
         "call the module in the forward pass, or remove it.",
     ),
     Forward.UNKNOWN: (
-        "Whether the module ran is unknown, as it always is in a compiled model",
+        "Whether the module ran is unknown, as it always is under torch.compile",
         "check that it is called, outside torch.no_grad(), and that nothing detaches its output.",
     ),
 }

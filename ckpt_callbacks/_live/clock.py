@@ -14,6 +14,7 @@ from ckpt_callbacks._live import step_hooks
 from ckpt_callbacks._live.host import Host
 from ckpt_callbacks._live.optimizers import Stepper
 from ckpt_callbacks._live.scalars import to_floats
+from ckpt_callbacks._live.scalers import ScalerWatch
 from ckpt_callbacks._live.skips import SkipDetector
 
 _MOST_GROUPS = 1024
@@ -50,7 +51,9 @@ class Clock:
         self.before_first_step: Callable[[], None] | None = None
         self.counts_batches = not self._steppers  # weights are updated by hand
         self.real_steps = self.skipped_steps = self.zero_rate_steps = self.stalled_batches = 0
-        self._skips = SkipDetector(self._models, between_ranks) if host.may_skip_unseen else None
+        self._skips: SkipDetector | ScalerWatch | None = None
+        if host.may_skip_unseen:
+            self._skips = ScalerWatch() if between_ranks else SkipDetector(self._models)
 
     def start(self) -> None:
         step_hooks.subscribe(self)

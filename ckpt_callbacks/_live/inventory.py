@@ -48,7 +48,7 @@ class Inventory:
 
     @property
     def is_sharded(self) -> bool:
-        return any(entry.shard.copies for entry in self.entries.values())
+        return any(entry.shard.is_sharded for entry in self.entries.values())
 
     def refresh(self) -> None:
         """Walk the models again: layers are added, replaced and unfrozen during a run."""
@@ -85,7 +85,11 @@ class _Walk:
             if typo := _typo(module, _MODULE_TYPOS, "module") or inherited:
                 self._misspelt[path] = typo
             for attribute, shard in flattened.get(id(module), {}).items():
-                self._add(path, attribute, shard, unregistered)
+                name = _joined(path, attribute)
+                if (first_name := self._tensor_names.setdefault(id(shard), name)) == name:
+                    self._add(path, attribute, shard, unregistered)
+                else:
+                    self._aliases.setdefault(first_name, []).append(name)
             for attribute, parameter in module._parameters.items():
                 if parameter is not None and not hasattr(parameter, "_fsdp_flattened"):
                     self._add_tensor(path, attribute, parameter, unregistered)

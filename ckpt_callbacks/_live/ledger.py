@@ -30,7 +30,7 @@ class Ledger:
             set()
         )  # moved with a gradient since the last logged check
         self._age = 0
-        self._opening = self._drifts_on_purpose = False
+        self._opening = False
         self._infos: tuple[TensorInfo, ...] = ()
         self._expected: dict[str, list[str]] = {}
         self._critical: dict[str, list[str]] = {}
@@ -42,7 +42,6 @@ class Ledger:
         real_steps = int(run.real_steps)
         self._age += real_steps
         self._opening &= not real_steps
-        self._drifts_on_purpose |= bool(run.drifts_on_purpose)
         for info, seen, totals in zip(
             sighting.infos, sighting.tensors, sighting.totals, strict=True
         ):
@@ -54,6 +53,7 @@ class Ledger:
             self.tensors[info.name], tensor.info = tensor, info
             if seen.trainable or seen.moved or tensor.moved or seen.new or seen.leftover_steps:
                 _describe(tensor, seen)
+            tensor.diverged = bool(real_steps and seen.replicated and seen.differs)
             if seen.measured:
                 _measure(tensor, seen, totals.tolist())
                 self._advance(tensor, seen, real_steps)
@@ -98,7 +98,6 @@ class Ledger:
         # An optimizer leaves a tensor without a gradient alone, so other code is updating it.
         decaying = seen.present if seen.looks else tensor.gradient is Gradient.ZERO
         tensor.learning = bool(seen.moved and (seen.size > 0 or not decaying))
-        tensor.diverged = bool(seen.replicated and seen.differs) and not self._drifts_on_purpose
         tensor.own_steps += own_steps
         tensor.forward = Forward(max(tensor.forward, int(seen.forward)))
         if tensor.learning:

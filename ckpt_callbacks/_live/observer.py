@@ -73,10 +73,9 @@ class Observer:
                     totals[index] = reading.totals
             else:
                 tensors.append(_IGNORED if entry.info.name in self._ignored else _UNWATCHED)
-        copies = [entry.shard.copies for entry in entries] if between_ranks else []
-        digests = self._digests(entries, copies, values) if between_ranks else []
+        digests = self._digests(entries, values) if between_ranks else []
         run = self._sight_run(entries, traces, real_steps)
-        return Sighting(self._infos, tensors, totals, run, copies, digests)
+        return Sighting(self._infos, tensors, totals, run, digests)
 
     def follow(self, suspects: Set[str], unexplained: Set[str], learning: Set[str]) -> None:
         """Set the hooks for the next interval. ``unexplained`` suspects get a forward probe."""
@@ -243,13 +242,11 @@ class Observer:
             out_of_memory=self._snapshots.ran_out_of_memory,
         )
 
-    def _digests(
-        self, entries: list[Entry], copies: list[int], values: Mapping[Entry, Tensor]
-    ) -> list[int | None]:
+    def _digests(self, entries: list[Entry], values: Mapping[Entry, Tensor]) -> list[int | None]:
         whole = [
             entry
-            for entry, count in zip(entries, copies, strict=True)
-            if not count and entry in self._trainable and entry in values
+            for entry in entries
+            if not entry.shard.is_sharded and entry in self._trainable and entry in values
         ]
         prints = dict(zip(whole, fingerprint([values[entry] for entry in whole]), strict=True))
         return [prints[entry].digest if entry in prints else None for entry in entries]

@@ -59,8 +59,7 @@ class Reducer:
         comparable = maxima.same_step and not run.drifts_on_purpose
         seen[:, _COLUMN["differs"]] = maxima.digests_differ & comparable
         tensors = [TensorSighting(*row) for row in seen.tolist()]
-        run = run._replace(drifts_on_purpose=False)
-        return Sighting(self._catalog.infos, tensors, totals, run, [], [])
+        return Sighting(self._catalog.infos, tensors, totals, run, [])
 
     def _maxima(self, local: Sighting, own: Table, step: int) -> _Maxima:
         spread = self._catalog.spread

@@ -43,10 +43,6 @@ class Shard:
         return () if nn.parameter.is_lazy(self.tensor) else tuple(self.tensor.shape)
 
     @property
-    def copies(self) -> int:
-        return int(self.is_sharded)
-
-    @property
     def engine_group(self) -> int | None:
         """The parameter group in which an engine updates this rank's part."""
         return None
@@ -170,12 +166,19 @@ def shard_of(tensor: Tensor) -> Shard:
 
 
 def flat_shards(model: nn.Module) -> Iterator[tuple[nn.Module, str, Shard]]:
-    """The (module, attribute, shard) of each parameter that FSDP1 has flattened."""
+    """The (module, attribute, shard) of each parameter that FSDP1 has flattened.
+
+    A tied parameter comes once for each place where it is used, with the same shard.
+    """
     for wrapper in model.modules():
         if (flat := getattr(vars(wrapper).get("_handle"), "flat_param", None)) is None:
             continue
+        shards = {}
         for index, origin in enumerate(flat._param_infos):
-            yield origin.module, origin.param_name, _Flat(flat, index)
+            shard = shards[id(origin.module), origin.param_name] = _Flat(flat, index)
+            yield origin.module, origin.param_name, shard
+        for tie in flat._shared_param_infos:
+            yield tie.module, tie.param_name, shards[id(tie.prim_module), tie.prim_param_name]
 
 
 def resharded(module: nn.Module) -> dict[int, Tensor]:

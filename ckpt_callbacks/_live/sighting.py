@@ -68,6 +68,5 @@ class Sighting:
     tensors: list[TensorSighting]
     totals: Totals
     run: RunSighting
-    # For each tensor, on a rank that has others: how many hold these values, or their digest.
-    copies: list[int]
+    # For each tensor, on a rank that has others: its digest, if this rank holds it whole.
     digests: list[int | None]

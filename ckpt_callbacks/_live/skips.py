@@ -20,13 +20,11 @@ _MOST_LOOKS = 1024
 
 
 class SkipDetector:
-    def __init__(self, models: Sequence[nn.Module], between_ranks: bool) -> None:
+    def __init__(self, models: Sequence[nn.Module]) -> None:
         self._models = models
-        self._between_ranks = between_ranks
         self._handles: list[RemovableHandle] = []
         self._arrivals: dict[Tensor, Tensor] = {}  # in this batch: each gradient's sum
         self._watching_all = False
-        self._has_stepped = False
         self._gap = self._usual_gap = 0
         self._poisoned: RemovableHandle | None = None
         self._before_backward: Tensor | float | None = None
@@ -41,7 +39,7 @@ class SkipDetector:
             self._keep_one_sentinel()
         if not skips:
             self._usual_gap = max(self._usual_gap, self._gap)
-        self._gap, self._has_stepped = 0, True
+        self._gap = 0
         self._arrivals.clear()
         return skips
 
@@ -73,11 +71,6 @@ class SkipDetector:
         holders = [p for p in self._parameters() if p.grad is not None]
         sizes = to_floats(largest_magnitudes([_local(p.grad) for p in holders]))
         overflowed = any(map(math.isinf, to_floats(list(self._arrivals.values()))))
-        if self._between_ranks:
-            # Only some ranks may have seen the overflow, and all must count the same steps.
-            overflowed = (
-                bool(self._arrivals) and not any(sizes) and (self._has_stepped or overflowed)
-            )
         if poisoned := [p for p, size in zip(holders, sizes, strict=True) if math.isinf(size)]:
             self._watch_for_clearing(poisoned[0])
         elif overflowed or (was_poisoned and not skips):

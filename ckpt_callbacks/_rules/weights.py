@@ -57,14 +57,18 @@ def rank_divergence(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
     diverged = [tensor for tensor in run.trainable if tensor.diverged and not tensor.nonfinite]
     if not diverged or run.has_said(RANK_DIVERGENCE, "error"):
         return
-    if run.managed or any(tensor.learning and not tensor.diverged for tensor in run.trainable):
-        fix = (
-            "DDP averages only the tensors that were trainable when it was built. Keep these "
-            "trainable until then and freeze them afterwards, or hold them at a rate of 0; "
-            "Lightning's BackboneFinetuning freezes too early."
-        )
+    bypassed = "call the DDP wrapper, model(...), and not model.module(...) or the unwrapped model."
+    frozen_early = (
+        "DDP averages only the tensors that were trainable when it was built. Keep these "
+        "trainable until then and freeze them afterwards, or hold them at a rate of 0; "
+        "Lightning's BackboneFinetuning freezes too early."
+    )
+    some_agree = any(tensor.learning and not tensor.diverged for tensor in run.trainable)
+    if run.managed or (some_agree and run.age > 1):
+        fix = frozen_early
     else:
-        fix = "call the DDP wrapper, model(...), and not model.module(...) or the unwrapped model."
+        # Adam's first step keeps only the gradients' signs, which can agree by chance.
+        fix = f"{bypassed} If you do: {frozen_early}" if some_agree else bypassed
     yield about(
         RANK_DIVERGENCE,
         "error",

@@ -62,8 +62,7 @@ class Ranks:
             self.leave()
         if not self.together:
             return False
-        doubtful = uneven or (self._missed and not self._place.everyone_has_a_monitor())
-        outcome = self._attend(SHORT_PATIENCE_SECONDS if doubtful else PATIENCE_SECONDS)
+        outcome = self._attend(self._patience(uneven))
         self._missed = self._missed + 1 if outcome is _Outcome.MISSED else 0
         if self._missed >= _MOST_MISSED_MEETINGS:
             self.lost = not uneven
@@ -98,6 +97,14 @@ class Ranks:
 
     def share_json(self, value: Any) -> list[Any]:
         return [json.loads(payload) for payload in self.share("json", json.dumps(value).encode())]
+
+    def _patience(self, uneven: bool) -> float:
+        if uneven:
+            return SHORT_PATIENCE_SECONDS
+        if self._place.everyone_has_a_monitor():
+            return PATIENCE_SECONDS
+        # After a batch that all ranks took part in, a monitor that is still missing never comes.
+        return SHORT_PATIENCE_SECONDS if self._missed else PATIENCE_SECONDS / 2
 
     def _exchange(self, lengths: dict[int, int], own: bytes) -> dict[int, bytes]:
         """Each rank fills in its payload's place in a buffer of zeros."""
@@ -146,7 +153,7 @@ class _MeetingPlace:
         # Counted in the store, which can outlive a restarted process.
         instance = store.add(f"ckpt_callbacks/monitors/{rank}", 1)
         self._store = distributed.PrefixStore(f"ckpt_callbacks/{instance}", store)
-        self._store.add("present", 1)
+        self._present = self._store.add("present", 1)
         self._size = size
         self._meeting, self._oldest_kept = 0, 1
 
@@ -171,9 +178,10 @@ class _MeetingPlace:
         return True
 
     def everyone_has_a_monitor(self) -> bool:
-        with suppress(RuntimeError):
-            return self._store.add("present", 0) == self._size
-        return False
+        if self._present < self._size:
+            with suppress(RuntimeError):
+                self._present = self._store.add("present", 0)
+        return self._present == self._size
 
     def leave(self, reason: str) -> None:
         self._store.compare_set("left", "", reason)

@@ -13,7 +13,7 @@ from ckpt_callbacks._live.shards import live_instances
 
 
 class Replicas:
-    def __init__(self, models: Iterable[nn.Module], data_parallel: bool = False) -> None:
+    def __init__(self, models: Iterable[nn.Module]) -> None:
         modules = {id(module): module for model in models for module in model.modules()}
         self._wrappers: list[Any] = [
             m for m in modules.values() if isinstance(m, DistributedDataParallel)
@@ -27,6 +27,17 @@ class Replicas:
                 and hasattr(wrapper, "reducer")  # it was built to the end
                 and id(wrapper.module) in modules
             ]
+        # Beyond a smaller group, the same name may stand for another tensor.
+        self._across_all_ranks = [
+            wrapper
+            for wrapper in self._wrappers
+            if wrapper.process_group.size() == distributed.get_world_size()
+        ]
+
+    @property
+    def are_whole(self) -> bool:
+        """Whether every rank is known to hold the whole model."""
+        return bool(self._across_all_ranks)
 
     @property
     def uneven(self) -> bool:
@@ -40,9 +51,7 @@ class Replicas:
     def among(self, entries: Iterable[Entry]) -> set[Entry]:
         kept_equal = {
             id(parameter)
-            for wrapper in self._wrappers
-            # Beyond a smaller group, the same name may stand for another tensor.
-            if wrapper.process_group.size() == distributed.get_world_size()
+            for wrapper in self._across_all_ranks
             for name, parameter in wrapper.module.named_parameters()
             if name not in wrapper.parameters_to_ignore
         }

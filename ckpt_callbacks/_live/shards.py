@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 
 def is_a(value: object, *class_names: str) -> bool:
@@ -123,43 +123,56 @@ class _Zero(Shard):
         return None
 
 
-class _Zero3(_Zero):
-    """DeepSpeed ZeRO 3. A frozen parameter has no master, only its own partition."""
+class _Partition(Shard):
+    """DeepSpeed ZeRO 3, for a parameter that is frozen or that its optimizer was not given."""
 
     __slots__ = ()
+    is_sharded = True
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.tensor.ds_shape)
 
+    def values(self) -> Tensor | None:
+        return self._unpadded(self.tensor.ds_tensor, 0)
+
+    def _unpadded(self, flat: Tensor, start: int) -> Tensor | None:
+        size = self.tensor.ds_tensor.ds_numel
+        if flat.numel() < start + size:  # swapped out to NVMe
+            return None
+        remaining = self.tensor.ds_numel - size * distributed.get_rank(self.tensor.ds_process_group)
+        return readable(flat.narrow(0, start, max(0, min(size, remaining))))
+
+
+class _Zero3(_Partition):
+    """DeepSpeed ZeRO 3: a partition of the fp32 master weights."""
+
+    __slots__ = ("_start", "_sub_group")
+    reports_arrival = False
+    under_engine = True
+
+    def __init__(self, tensor: Tensor, sub_group: int, start: int) -> None:
+        super().__init__(tensor)
+        self._sub_group, self._start = sub_group, start
+
     @property
     def engine_group(self) -> int | None:
-        if (position := self._position()) is None:
-            return None
-        return int(self.tensor._z3_optimizer.sub_group_to_group_id[position[0]])
+        return int(self.tensor._z3_optimizer.sub_group_to_group_id[self._sub_group])
 
     def values(self) -> Tensor | None:
-        whole, start, size = self.tensor.ds_tensor, 0, self.tensor.ds_tensor.ds_numel
-        if (position := self._position()) is not None:
-            index, start, size = position
-            whole = self.tensor._z3_optimizer.fp32_partitioned_groups_flat[index]
-        if whole.numel() < start + size:  # swapped out to NVMe
-            return None
-        # The last partitions are padded.
-        rank = torch.distributed.get_rank(self.tensor.ds_process_group)
-        return readable(
-            whole.narrow(0, start, max(0, min(size, self.tensor.ds_numel - rank * size)))
-        )
+        masters = self.tensor._z3_optimizer.fp32_partitioned_groups_flat
+        return self._unpadded(masters[self._sub_group], self._start)
 
-    def _position(self) -> tuple[int, int, int] | None:
-        optimizer = getattr(self.tensor, "_z3_optimizer", None)
-        return optimizer and optimizer.grad_position.get(optimizer.get_param_id(self.tensor))
+    def gradient(self) -> Tensor | None:
+        return None
 
 
 def shard_of(tensor: Tensor) -> Shard:
     attributes = vars(tensor)
     if "ds_tensor" in attributes:
-        return _Zero3(tensor)
+        optimizer = attributes.get("_z3_optimizer")
+        position = optimizer and optimizer.grad_position.get(optimizer.get_param_id(tensor))
+        return _Zero3(tensor, *position[:2]) if position else _Partition(tensor)
     if "_hp_mapping" in attributes:
         return _Zero(tensor)
     return _Distributed(tensor) if is_a(tensor, "DTensor") else Shard(tensor)

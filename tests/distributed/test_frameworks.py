@@ -1,0 +1,159 @@
+"""Lightning, Accelerate and the transformers Trainer on two ranks."""
+
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import load_file
+
+from ckpt_callbacks import ParamUpdateError
+from tests import events
+from tests.distributed.launch import ENVIRONMENT, LOOPBACK, TIMEOUT, quietly
+from tests.distributed.training import (
+    OPTIONS,
+    SIDE,
+    Net,
+    Outcome,
+    adamw,
+    agreed,
+    assert_figures,
+    batch,
+    trainable_names,
+)
+
+NAMES = trainable_names(Net())
+
+
+def _lightning(*args, **kwargs):
+    from tests.distributed.lightning_runs import fit  # the ranks have Lightning loaded already
+
+    return fit(*args, **kwargs)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2", "tensor-parallel"])
+def test_lightning_after_its_sanity_check(strategy):
+    results = quietly(_lightning, strategy, fresh=True)
+    outcome = agreed([outcome for outcome, _ in results])
+    assert outcome.findings == []
+    weights = results[0][1]
+    assert_figures(outcome.report, weights[4], weights[8], [f"net.{name}" for name in NAMES])
+    assert events.scalars(".")["update_rate/all"] == [(3, 1), (7, 1)]
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_lightning_raises_on_all_ranks(strategy):
+    outcome = agreed([r[0] for r in quietly(_lightning, strategy, left_out="side", fresh=True)])
+    assert outcome.found == [("not-in-optimizer", sorted(f"net.{name}" for name in SIDE))]
+    assert outcome.raised == outcome.findings
+
+
+@pytest.mark.parametrize("manual", [False, True], ids=["automatic", "manual"])
+def test_backbone_finetuning_leaves_each_rank_its_own_backbone(manual):
+    options = {"every_n_steps": 50, "patience_steps": 20, "manual": manual}
+    results = quietly(_lightning, "ddp", finetune=True, fresh=True, **options)
+    outcome = agreed([outcome for outcome, _ in results])
+    assert outcome.found == [("rank-divergence", sorted(f"net.{name}" for name in SIDE))]
+    assert "BackboneFinetuning" in outcome.raised[0].fix
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_lightning_compares_checkpoints(strategy):
+    results = quietly(_lightning, strategy, source="checkpoints", fresh=True)
+    (main, weights), (other, _) = results
+    assert main.findings == other.findings == []
+    assert_figures(main.report, weights[4], weights[8], [f"net.{name}" for name in NAMES])
+
+
+def train_with_transformers(unfreeze=False, deepspeed=None):
+    from transformers import Trainer, TrainerCallback, TrainingArguments
+
+    from ckpt_callbacks.transformers import ParamUpdateMonitor
+
+    class Model(Net):
+        def forward(self, tokens):
+            return {"loss": super().forward(tokens.flatten())}
+
+    class Unfreeze(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            model.requires_grad_(True)
+
+    model, monitor = Model(), ParamUpdateMonitor(**OPTIONS)
+    model.side.requires_grad_(not unfreeze)
+    trainer = Trainer(
+        model,
+        TrainingArguments(
+            "out",
+            use_cpu=not deepspeed,
+            deepspeed=deepspeed,
+            ddp_backend="gloo",
+            max_steps=8,
+            max_grad_norm=0,  # clipping would spread a divergence to every tensor
+            save_steps=4,
+            per_device_train_batch_size=1,
+            gradient_accumulation_steps=2,
+            disable_tqdm=True,
+        ),
+        train_dataset=[{"tokens": batch(step, 0)} for step in range(32)],
+        optimizers=(adamw(model.parameters()), None),
+        callbacks=[monitor, Unfreeze()],
+    )
+    try:
+        trainer.train()
+    except ParamUpdateError as error:
+        return Outcome.of(monitor, error)
+    return Outcome.of(monitor)
+
+
+def test_the_transformers_trainer():
+    outcome = agreed(quietly(train_with_transformers, fresh=True))
+    assert outcome.findings == []
+    saved = [load_file(f"out/checkpoint-{step}/model.safetensors") for step in (4, 8)]
+    assert_figures(outcome.report, *saved, NAMES)
+
+
+def test_divergence_under_the_trainers_hidden_wrapper():
+    outcome = agreed(quietly(train_with_transformers, unfreeze=True, fresh=True))
+    assert outcome.found == [("rank-divergence", sorted(SIDE))]
+
+
+def test_accelerates_own_launcher():
+    with socket.create_server((LOOPBACK, 0)) as probe:
+        port = probe.getsockname()[1]
+    # --multi_gpu is how Accelerate starts several processes; the script itself stays on the CPU.
+    command = (
+        "-m accelerate.commands.launch --multi_gpu --num_processes 2 "
+        f"--main_process_ip {LOOPBACK} --main_process_port {port} "
+        "-m tests.distributed.accelerate_script"
+    )
+    done = subprocess.run(
+        [sys.executable, *command.split()],
+        env=os.environ | ENVIRONMENT,
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "ParamUpdateWarning" not in done.stderr
+    by_rank = [pickle.loads(Path(f"rank-{rank}.pickle").read_bytes()) for rank in (0, 1)]
+    healthy, bypassed = agreed(by_rank)
+    assert healthy.findings == []
+    saved = [load_file(f"saves/step-{step}/model.safetensors") for step in (4, 8)]
+    assert_figures(healthy.report, *saved, NAMES)
+    assert [finding.rule for finding in bypassed.raised] == ["rank-divergence"]
+
+
+def _spawn():
+    from tests.distributed.lightning_runs import fit_by_spawning
+
+    return fit_by_spawning()
+
+
+def test_lightnings_ddp_spawn():
+    (exception,) = quietly(_spawn, ranks=1, fresh=True)
+    assert exception.count("ParamUpdateError: step 3: not-in-optimizer") == 1
+    assert [Path(f"raised-{rank}").read_text() for rank in (0, 1)] == ["not-in-optimizer"] * 2
+    assert len(events.texts(".")["findings"]) == 1

@@ -7,19 +7,12 @@ from dataclasses import replace
 
 from ckpt_callbacks._diff.figures import TensorFigures
 from ckpt_callbacks._diff.text import counted, listed, printable
-from ckpt_callbacks._rules.checkpoint_drift import DECAY_ONLY, decay_only, decayed, precision_loss
+from ckpt_callbacks._rules.checkpoint_drift import decay_only, decayed, precision_loss
 from ckpt_callbacks._rules.checkpoint_evidence import PairEvidence, may_hold_inf
 from ckpt_callbacks._rules.checkpoint_layout import (
-    DTYPE_CHANGED,
-    KEYS_DIFFER,
-    SHAPE_CHANGED,
     layout_findings,
 )
 from ckpt_callbacks._rules.checkpoint_updates import (
-    ADAPTER_UNTRAINED,
-    FEW_UPDATED,
-    NOTHING_UPDATED,
-    TINY_UPDATES,
     adapter_untrained,
     few_updated,
     nothing_updated,
@@ -28,12 +21,6 @@ from ckpt_callbacks._rules.checkpoint_updates import (
 from ckpt_callbacks._rules.declarations import EXPECTED_FROZEN, EXPECTED_UPDATE
 from ckpt_callbacks._rules.finding import Finding
 from ckpt_callbacks._rules.weights import NON_FINITE
-
-#: The rules that only checkpoints have. The catalog finds them in this module.
-OWN_RULES = (
-    *(NOTHING_UPDATED, ADAPTER_UNTRAINED, FEW_UPDATED, TINY_UPDATES, DECAY_ONLY),
-    *(KEYS_DIFFER, SHAPE_CHANGED, DTYPE_CHANGED),
-)
 
 
 def judge_pair(evidence: PairEvidence) -> list[Finding]:

@@ -7,8 +7,6 @@ import torch
 from torch import nn
 
 from ckpt_callbacks import compare
-from ckpt_callbacks._rules.catalog import RULES
-from ckpt_callbacks._rules.checkpoints import OWN_RULES
 
 NAN, INF = float("nan"), float("inf")
 
@@ -53,10 +51,6 @@ def found(before, after, **options):
 def only(before, after, **options):
     (finding,) = compare(before, after, **options).findings
     return finding
-
-
-def test_every_rule_is_in_the_catalog():
-    assert [RULES[rule.name] for rule in OWN_RULES] == list(OWN_RULES)
 
 
 @pytest.mark.parametrize("steps", [1, 5])

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import json
+import weakref
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +21,7 @@ except ModuleNotFoundError as error:
 from ckpt_callbacks._live.adapter import AUTOCAST_DTYPES, LoopAdapter
 from ckpt_callbacks._live.clock import Batch
 from ckpt_callbacks._live.host import Host, Models, Optimizers, listed_optimizers, named_models
-from ckpt_callbacks._live.options import OptionArguments
+from ckpt_callbacks._live.options import Folder, OptionArguments
 from ckpt_callbacks._live.state import read_state, warn_unreadable
 
 if TYPE_CHECKING:
@@ -34,8 +37,7 @@ _STATE_FILE = "param_update_monitor.json"
 class ParamUpdateMonitor(LoopAdapter):
     """Logs which parameters learn, and raises when some are frozen by mistake.
 
-    Create it on every process, after ``prepare()`` and ``init_trackers()`` and before
-    ``load_state()``.
+    Create it on every process, after ``prepare()`` and before ``load_state()``.
 
     Args:
         accelerator: The run's ``Accelerator``.
@@ -71,22 +73,23 @@ class ParamUpdateMonitor(LoopAdapter):
             raise TypeError("ParamUpdateMonitor needs the Accelerator as its first argument")
         self._accelerator = accelerator
         self._has_own_steps = False
-        boards = (t.tracker for t in accelerator.trackers if t.name == "tensorboard")
+        wants_board = "tensorboard" in map(str, accelerator.log_with)
         host = Host(
             models=models,
             optimizers=listed_optimizers(optimizer),
             log_scalars=self._log,
-            writer=next(boards, None) if accelerator.is_main_process else None,
+            writer=self._tensorboard_writer,
+            promised_log_dir=str(accelerator.logging_dir) if wants_board else None,
             output_dir=str(accelerator.project_dir or "."),
+            project_dir=accelerator.project_dir and str(accelerator.project_dir),
             announces_saves=True,
             autocast_dtype=AUTOCAST_DTYPES.get(accelerator.mixed_precision),
-            may_skip_unseen=accelerator.scaler is not None,
+            may_load_later=True,
+            may_skip_unseen=accelerator.scaler is not None or accelerator.mixed_precision == "fp16",
             declares_accumulation=accelerator.gradient_accumulation_steps > 1,
         )
         self._start_loop(host)
-        # These stay after close(), so that a final save_state() still records the step count.
-        accelerator.register_save_state_pre_hook(self._before_save)
-        accelerator.register_load_state_pre_hook(self._before_load)
+        _SaveHooks.of(accelerator).add(self)
 
     def step(self, step: int | None = None) -> None:
         """Call once per batch, after the optimizer. ``step`` is your own number for the plots."""
@@ -96,21 +99,25 @@ class ParamUpdateMonitor(LoopAdapter):
     def _batch(self) -> Batch:
         return Batch.UNKNOWN if self._accelerator.sync_gradients else Batch.ACCUMULATED
 
+    def _tensorboard_writer(self) -> Any:
+        trackers = self._accelerator.trackers
+        return next(
+            (tracker.tracker for tracker in trackers if tracker.name == "tensorboard"), None
+        )
+
     def _log(self, scalars: dict[str, float], step: int) -> None:
         for tracker in self._accelerator.trackers:
             if tracker.name == "wandb":
                 # W&B drops whatever the user logs at a step that has been committed or passed.
                 tracker.log(scalars, step=step if self._has_own_steps else None, commit=False)
             else:
-                tracker.log(scalars, step=step)
+                tracker.log(dict(scalars), step=step)
 
-    def _before_save(self, models: Any, weights: Any, folder: str) -> None:
+    def _write_state(self, folder: Folder) -> None:
         if self._accelerator.is_main_process:
             Path(folder, _STATE_FILE).write_text(json.dumps(self.state_dict()), encoding="utf-8")
-        if self._monitor is not None:
-            self._monitor.on_save(str(folder))
 
-    def _before_load(self, models: Any, folder: str) -> None:
+    def _read_state(self, folder: Folder) -> None:
         state = None
         try:
             state = read_state(json.loads(Path(folder, _STATE_FILE).read_bytes()))
@@ -118,5 +125,61 @@ class ParamUpdateMonitor(LoopAdapter):
             pass  # saved without the monitor
         except (OSError, ValueError) as error:
             warn_unreadable(error)
-        if self._monitor is not None:
+        if self._monitor is not None and self._is_running:
             self._monitor.restore(state)
+
+
+class _SaveHooks:
+    """Outlasts ``close()``, since the last save usually follows it, but keeps no model alive."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._monitors: list[weakref.ref[ParamUpdateMonitor]] = []
+        accelerator.register_save_state_pre_hook(self._before_save_state)
+        accelerator.register_load_state_pre_hook(self._before_load_state)
+        # There is no hook for save_model(), and none that runs after a save.
+        accelerator.save_model = partial(self._save_model, accelerator.save_model)
+        accelerator.save_state = partial(self._save_state, accelerator.save_state)
+        accelerator._param_update_hooks = self
+
+    @classmethod
+    def of(cls, accelerator: Accelerator) -> _SaveHooks:
+        return vars(accelerator).get("_param_update_hooks") or cls(accelerator)
+
+    def add(self, monitor: ParamUpdateMonitor) -> None:
+        """The saves of a new run are no business of a finished one."""
+        running = [other for other in self._alive() if other._is_running]
+        self._monitors = [weakref.ref(each) for each in (*running, monitor)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_monitors": []}
+
+    def _alive(self) -> list[ParamUpdateMonitor]:
+        return [monitor for ref in self._monitors if (monitor := ref()) is not None]
+
+    def _before_save_state(self, models: Any, weights: Any, folder: Folder) -> None:
+        for monitor in self._alive():
+            monitor._write_state(folder)
+            monitor._announce_save(folder)
+
+    def _before_load_state(self, models: Any, folder: Folder) -> None:
+        for monitor in self._alive():
+            monitor._read_state(folder)
+
+    def _save_state(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        location = save(*args, **kwargs)
+        for monitor in self._alive():
+            monitor._after_save()
+        return location
+
+    def _save_model(
+        self,
+        save: Callable[..., Any],
+        model: Any,
+        save_directory: Folder,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        save(model, save_directory, *args, **kwargs)
+        for monitor in self._alive():
+            monitor._announce_save(save_directory)
+            monitor._after_save()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from ckpt_callbacks._errors import missing_extra
 from ckpt_callbacks._live.adapter import AUTOCAST_DTYPES, Adapter
 from ckpt_callbacks._live.clock import Batch
 from ckpt_callbacks._live.host import Host, listed_optimizers
+from ckpt_callbacks._live.misuse import NotForTransformers
 from ckpt_callbacks._live.shards import is_a
 from ckpt_callbacks._live.state import State, read_state
 
@@ -40,7 +42,7 @@ else:
     _Callback = type("_Callback", _callback_classes(), {})
 
 
-class ParamUpdateMonitor(Adapter, _Callback):
+class ParamUpdateMonitor(Adapter, NotForTransformers, _Callback):
     """Logs which parameters learn, and raises when some are frozen by mistake.
 
     Example::
@@ -48,7 +50,8 @@ class ParamUpdateMonitor(Adapter, _Callback):
         trainer = L.Trainer(callbacks=[ParamUpdateMonitor()])
     """
 
-    _state: State | None = None  # from a checkpoint, or from the previous fit
+    _state: State | None = None  # from a checkpoint, or from the same Trainer's previous fit
+    _module_id = 0
     _tried_to_step = _ran_backward = False
 
     @property
@@ -63,20 +66,25 @@ class ParamUpdateMonitor(Adapter, _Callback):
         self._state = read_state(state_dict)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage == "fit":
-            self._detach()
+        if stage != "fit":
+            return
+        self._abort()
+        if self._monitor is not None:
+            self._state, self._monitor = self._monitor.state(), None
+        if not (trainer.global_step or _plotted_step(trainer)):
+            self._state = None  # a checkpoint's state is loaded after this hook
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         # Not before: precision, restored state and fine-tuning callbacks have all settled by now.
         if self._monitor is None:
-            host, state = _host(trainer, pl_module), self._state
-            resumes = state is not None and state.step > 0 and host.first_step > 0
-            self._start(
-                host,
-                replace(state, step=min(state.step, host.first_step))
-                if state and resumes
-                else None,
-            )
+            self._require_saves(bool(trainer.checkpoint_callbacks or trainer.fast_dev_run))
+            self._module_id = id(pl_module)
+            if getattr(trainer.save_checkpoint, "func", None) is not _save_checkpoint:
+                trainer.save_checkpoint = partial(
+                    _save_checkpoint, trainer, trainer.save_checkpoint
+                )
+            resumes = self._state is not None and self._state.step > 0
+            self._start(_host(trainer, pl_module), self._state if resumes else None)
         else:
             self._monitor.collect_saves()
         self._tried_to_step = self._ran_backward = False
@@ -90,7 +98,7 @@ class ParamUpdateMonitor(Adapter, _Callback):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         if self._monitor is None:
             return
-        if self._tried_to_step and getattr(trainer.precision_plugin, "scaler", None) is not None:
+        if self._tried_to_step and _has_scaler(trainer):
             batch = Batch.STEPPED_OR_SKIPPED if self._ran_backward else Batch.ACCUMULATED
         elif self._tried_to_step or not pl_module.automatic_optimization:
             batch = Batch.UNKNOWN
@@ -98,29 +106,35 @@ class ParamUpdateMonitor(Adapter, _Callback):
             batch = Batch.ACCUMULATED
         self._monitor.on_batch(batch, _plotted_step(trainer))
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._monitor is not None:
-            self._monitor.on_save()
-
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._monitor is not None:
             self._monitor.finish()
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        # ModelCheckpoint makes its last save after this callback's on_train_end.
-        try:
-            if self._monitor is not None:
-                self._monitor.close()
-        finally:
-            self._detach()
+        self._close()  # ModelCheckpoint makes its last save after this callback's on_train_end
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._detach()
+        self._abort()
 
-    def _detach(self) -> None:
-        if self._monitor is not None:
-            self._abort()
-            self._state, self._monitor = self._monitor.state(), None
+
+def _save_checkpoint(
+    trainer: Any, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any
+) -> None:
+    """Stands in for ``trainer.save_checkpoint``, for this fit and the saves that follow it.
+
+    Callbacks are never told the path, and of a weights-only save they hear nothing.
+    """
+    monitors = [
+        callback
+        for callback in trainer.callbacks
+        if isinstance(callback, ParamUpdateMonitor)
+        and callback._module_id == id(trainer.lightning_module)
+    ]
+    for monitor in monitors:
+        monitor._announce_save(filepath)
+    save(filepath, *args, **kwargs)
+    for monitor in monitors:
+        monitor._after_save()
 
 
 def _plotted_step(trainer: Any) -> int:
@@ -128,23 +142,26 @@ def _plotted_step(trainer: Any) -> int:
     return int(getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step))
 
 
+def _has_scaler(trainer: Any) -> bool:
+    return getattr(trainer.precision_plugin, "scaler", None) is not None
+
+
+def _progress(trainer: Any) -> float | None:
+    shares = [trainer.global_step / trainer.max_steps] if trainer.max_steps > 0 else []
+    if (trainer.max_epochs or 0) > 0 and 0 < trainer.num_training_batches < math.inf:
+        batches = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        epochs = trainer.current_epoch + batches / trainer.num_training_batches
+        shares.append(epochs / trainer.max_epochs)
+    return max(shares, default=None)
+
+
 def _host(trainer: Any, module: Any) -> Host:
     def log_scalars(scalars: dict[str, float], step: int) -> None:
         for logger in trainer.loggers:
-            logger.log_metrics(scalars, step=step)
-
-    def progress() -> float | None:
-        shares = [trainer.global_step / trainer.max_steps] if trainer.max_steps > 0 else []
-        if (trainer.max_epochs or 0) > 0 and math.isfinite(trainer.num_training_batches):
-            batches = trainer.fit_loop.epoch_loop.batch_progress.current.ready
-            shares.append(
-                (trainer.current_epoch + batches / trainer.num_training_batches)
-                / trainer.max_epochs
-            )
-        return max(shares, default=None)
+            logger.log_metrics(dict(scalars), step=step)
 
     # trainer.log_dir is avoided throughout, because it is a collective.
-    boards = (logger.experiment for logger in trainer.loggers if is_a(logger, "TensorBoardLogger"))
+    boards = [logger for logger in trainer.loggers if is_a(logger, "TensorBoardLogger")]
     savers = trainer.checkpoint_callbacks
     return Host(
         models={"": module},
@@ -153,20 +170,15 @@ def _host(trainer: Any, module: Any) -> Host:
             [o for o in trainer.optimizers if not is_a(o, "_MockOptimizer")]
         ),
         log_scalars=log_scalars,
-        writer=next(boards, None) if trainer.is_global_zero else None,
+        writer=lambda: boards[0].experiment if boards else None,
         output_dir=None if trainer.fast_dev_run else str(trainer.default_root_dir),
         checkpoint_dirs=[str(saver.dirpath) for saver in savers if getattr(saver, "dirpath", None)],
-        announces_saves=bool(trainer.fast_dev_run),
-        label_of_saved_step=lambda step: _label_of_saved_step(trainer, step),
-        first_step=_plotted_step(trainer),
-        progress=progress,
+        announces_saves=True,
+        # A checkpoint made within a batch is one short in the plotted step.
+        first_step=trainer.global_step if module.automatic_optimization else _plotted_step(trainer),
+        progress=lambda: _progress(trainer),
         autocast_dtype=_AUTOCAST.get(str(trainer.precision)),
-        may_skip_unseen=not module.automatic_optimization,
+        may_skip_unseen=not (module.automatic_optimization or _has_scaler(trainer)),
         managed=any(is_a(callback, "BaseFinetuning") for callback in trainer.callbacks),
         wrappers=[trainer.strategy.model],
     )
-
-
-def _label_of_saved_step(trainer: Any, global_step: int) -> int:
-    steps_per_batch = max(1, round(trainer.global_step / max(1, _plotted_step(trainer))))
-    return max(0, global_step // steps_per_batch - 1)

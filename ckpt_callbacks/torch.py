@@ -9,7 +9,7 @@ from ckpt_callbacks._live.host import Host, Models, Optimizers, listed_optimizer
 from ckpt_callbacks._live.options import OptionArguments
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from typing_extensions import Never, Unpack
 
 __all__ = ["ParamUpdateMonitor"]
 
@@ -36,12 +36,19 @@ class ParamUpdateMonitor(LoopAdapter):
         self,
         model: Models | None = None,
         optimizer: Optimizers = None,
+        *misplaced: Never,
         **options: Unpack[OptionArguments],
     ) -> None:
         super().__init__(**options)
+        if misplaced:
+            raise TypeError(
+                "ParamUpdateMonitor takes the model, the optimizer and keyword options. With an "
+                "Accelerator, use: from ckpt_callbacks.accelerate import ParamUpdateMonitor"
+            )
         host = Host(
             models=named_models(model),
             optimizers=listed_optimizers(optimizer),
+            may_load_later=True,
             may_skip_unseen=True,
             hand_written=True,
         )

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ckpt_callbacks._errors import missing_extra
+from ckpt_callbacks._errors import ParamUpdateError, missing_extra
 
 try:
     from transformers import TrainerCallback
@@ -18,12 +20,13 @@ except ModuleNotFoundError as error:
 from ckpt_callbacks._live.adapter import AUTOCAST_DTYPES, Adapter
 from ckpt_callbacks._live.clock import Batch
 from ckpt_callbacks._live.host import Host, listed_optimizers
+from ckpt_callbacks._live.misuse import NotForLightning
 from ckpt_callbacks._live.shards import is_a
 
 __all__ = ["ParamUpdateMonitor"]
 
 
-class ParamUpdateMonitor(Adapter, TrainerCallback):
+class ParamUpdateMonitor(Adapter, NotForLightning, TrainerCallback):
     """Logs which parameters learn, and raises when some are frozen by mistake.
 
     Example::
@@ -31,68 +34,96 @@ class ParamUpdateMonitor(Adapter, TrainerCallback):
         trainer = Trainer(model=model, args=args, callbacks=[ParamUpdateMonitor()])
     """
 
-    def on_init_end(self, *args: Any, **kwargs: Any) -> None:
-        pass
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._abort()  # an exception in the previous run sent no event
+        self._monitor = None
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        model, integrations = kwargs["model"], _integrations()
-        boards = (getattr(integration, "tb_writer", None) for integration in integrations)
-        writer = next((board for board in boards if board is not None), None)
-
-        def log_scalars(scalars: dict[str, float], step: int) -> None:
-            # TensorBoard's on_log would put "train/" in front of every tag.
-            for tag, value in scalars.items() if writer else ():
-                writer.add_scalar(tag, value, step)
-            for integration in integrations:
-                if not is_a(integration, "TensorBoardCallback"):
-                    integration.on_log(args, state, control, model=model, logs=dict(scalars))
-
-        precision = "bf16" if args.bf16 else "fp16" if args.fp16 else ""
-        host = Host(
-            models={"": model},
-            optimizers=listed_optimizers(kwargs["optimizer"]),
-            log_scalars=log_scalars,
-            writer=writer,
-            output_dir=str(args.output_dir),
-            announces_saves=True,
-            first_step=state.global_step,
-            progress=lambda: state.global_step / state.max_steps if state.max_steps > 0 else None,
-            autocast_dtype=AUTOCAST_DTYPES.get(precision),
-            data_parallel=args.parallel_mode.name == "DISTRIBUTED"
-            and not (args.fsdp or args.deepspeed),
-        )
-        self._start(host)
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # Not before: other callbacks load weights, freeze layers and start loggers as it begins.
+        if self._monitor is None:
+            self._require_saves(args.save_strategy != "no")
+            trainer = _sender()
+            if trainer and getattr(trainer.save_model, "func", None) is not _save_model:
+                trainer.save_model = partial(_save_model, trainer, trainer.save_model)
+            self._start(_host(trainer, args, state, control, kwargs["model"], kwargs["optimizer"]))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._monitor is not None:
             batch = Batch.STEPPED_OR_SKIPPED if args.fp16 else Batch.STEPPED
-            self._monitor.on_batch(batch, state.global_step)
+            try:
+                self._monitor.on_batch(batch, state.global_step)
+            except ParamUpdateError:
+                self._abort()
+                raise
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._monitor is not None:
-            self._monitor.on_save(str(Path(args.output_dir, f"checkpoint-{state.global_step}")))
-            self._monitor.collect_saves()
+        if self._monitor is None:
+            return
+        self._announce_save(Path(args.output_dir, f"checkpoint-{state.global_step}"))
+        try:
+            self._monitor.collect_saves()  # at once: save_total_limit may delete it before the end
+            if control.should_training_stop:
+                self._monitor.finish()  # before load_best_model_at_end replaces the weights
+        except ParamUpdateError:
+            self._abort()
+            raise
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        # By on_train_end, load_best_model_at_end has replaced the weights.
-        if self._monitor is not None and control.should_training_stop:
-            self._monitor.finish()
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if "train_runtime" in (
+            kwargs.get("logs") or ()
+        ):  # the run's summary; loggers are still open
+            self._close()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        monitor, self._monitor = self._monitor, None
-        if monitor is not None:
-            monitor.close()
+        self._close()
 
 
-def _integrations() -> list[Any]:
-    """The callbacks behind ``report_to``. Events carry no trainer, so ask their sender."""
+def _host(trainer: Any, args: Any, state: Any, control: Any, model: Any, optimizer: Any) -> Host:
+    integrations = [  # the callbacks behind ``report_to``
+        callback
+        for callback in (trainer.callback_handler.callbacks if trainer else ())
+        if any(".integrations." in cls.__module__ for cls in type(callback).__mro__)
+    ]
+    boards = (getattr(integration, "tb_writer", None) for integration in integrations)
+    writer = next((board for board in boards if board is not None), None)
+
+    def log_scalars(scalars: dict[str, float], step: int) -> None:
+        if writer is not None:  # its on_log would put "train/" in front of every tag
+            for tag, value in scalars.items():
+                writer.add_scalar(tag, value, step)
+        for integration in integrations:
+            if not is_a(integration, "TensorBoardCallback"):
+                integration.on_log(args, state, control, model=model, logs=dict(scalars))
+
+    return Host(
+        models={"": model},
+        optimizers=listed_optimizers(optimizer),
+        log_scalars=log_scalars,
+        writer=lambda: writer,
+        output_dir=str(args.output_dir),
+        project_dir=str(args.output_dir),
+        announces_saves=True,
+        first_step=state.global_step,
+        progress=lambda: state.global_step / state.max_steps if state.max_steps > 0 else None,
+        autocast_dtype=AUTOCAST_DTYPES.get("bf16" if args.bf16 else "fp16" if args.fp16 else ""),
+    )
+
+
+def _save_model(trainer: Any, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Stands in for ``trainer.save_model``, which sends no event, from the run's start on."""
+    save(*args, **kwargs)
+    if kwargs.get("_internal_call"):  # part of a checkpoint, which ends with on_save
+        return
+    folder = (args[0] if args else kwargs.get("output_dir")) or trainer.args.output_dir
+    for callback in trainer.callback_handler.callbacks:
+        if isinstance(callback, ParamUpdateMonitor):
+            callback._announce_save(folder)
+            callback._after_save()
+
+
+def _sender() -> Any:
+    """The Trainer whose event is being handled. Events do not carry it."""
     frame = inspect.currentframe()
-    while frame is not None:
-        if is_a(handler := frame.f_locals.get("self"), "CallbackHandler"):
-            return [
-                callback
-                for callback in handler.callbacks  # type: ignore[union-attr]
-                if any(".integrations." in cls.__module__ for cls in type(callback).__mro__)
-            ]
+    while frame is not None and not is_a(frame.f_locals.get("self"), "Trainer"):
         frame = frame.f_back
-    return []
+    return frame and frame.f_locals["self"]

@@ -57,6 +57,7 @@ class Arrivals:
         key: Which of several models to take from each checkpoint.
         skip_existing: Leave out what is there now, unless it is rewritten.
         allow_empty: Return a checkpoint without values, where it would be an error.
+        keep_repeats: Also return a second file of one step, and a copy of an earlier save.
     """
 
     def __init__(
@@ -66,9 +67,10 @@ class Arrivals:
         key: str | None = None,
         skip_existing: bool = False,
         allow_empty: bool = False,
+        keep_repeats: bool = False,
     ) -> None:
         self.folder = paths.as_text(folder)
-        self._key, self._allow_empty = key, allow_empty
+        self._key, self._allow_empty, self._keep_repeats = key, allow_empty, keep_repeats
         self._done: dict[str, Saved] = {}
         self._waiting: dict[str, _Waiting] = {}
         self._taken = Taken()
@@ -175,7 +177,7 @@ class Arrivals:
             sample = sample_of(waiting.result)
         except CheckpointError:
             return False  # Rewritten while it waited. The next poll finds the new version.
-        if not self._taken.add(waiting.saved, sample):
+        if not (self._keep_repeats or self._taken.add(waiting.saved, sample)):
             return False
         if waiting.saved.name:
             self._last_contents = waiting.contents

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import operator
-import os
 import sys
 import warnings
 from collections.abc import Mapping
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ckpt_callbacks._checkpoints.paths import as_text
 from ckpt_callbacks._device import DeviceReport
 from ckpt_callbacks._errors import ParamUpdateWarning
 from ckpt_callbacks._live.clock import Batch
 from ckpt_callbacks._live.host import Host
+from ckpt_callbacks._live.misuse import NotForFabric, NotForLightning, NotForTransformers
 from ckpt_callbacks._live.monitor import Monitor
 from ckpt_callbacks._live.options import Configured, Folder
 from ckpt_callbacks._live.publisher import Results
@@ -27,19 +28,13 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-# More optimizer steps than one batch plausibly holds.
-_STEPS_UNTIL_FORGOTTEN = 100
+# More steps of one optimizer than a batch plausibly holds.
+_STEPS_UNTIL_FORGOTTEN = 20
 
 
-def wrong_import(framework: str) -> NoReturn:
-    raise TypeError(
-        f"This ParamUpdateMonitor is not the one for the {framework} Trainer. Use:\n"
-        f"    from ckpt_callbacks.{framework.lower()} import ParamUpdateMonitor"
-    )
-
-
-class Adapter(Configured):
-    _monitor: Monitor | None = None
+class Adapter(Configured, NotForFabric):
+    _monitor: Monitor | None = None  # kept after the run, to check the saves that follow it
+    _is_running = False
     _results = Results()  # each run gets its own
 
     @property
@@ -57,60 +52,77 @@ class Adapter(Configured):
         """The result of the start-up check, or None when it has not run."""
         return self._results.device_report
 
+    def check_save(self, path: Folder) -> None:
+        """Check that a checkpoint just saved holds what has learned, during the run or after it."""
+        if self._monitor is None:
+            raise RuntimeError(
+                "check_save() needs a monitor that has watched a run in this process"
+            )
+        self._monitor.check_save(as_text(path))
+
+    def _require_saves(self, framework_saves: bool) -> None:
+        options = self._options
+        if options.source == "checkpoints" and not (framework_saves or options.checkpoint_dir):
+            raise ValueError(
+                'source="checkpoints" has nothing to compare: the Trainer saves no checkpoints. '
+                "Turn them on, or pass checkpoint_dir if you save them yourself."
+            )
+
     def _start(self, host: Host, state: State | None = None) -> Monitor:
         self._abort()
         self._results = Results()
-        self._monitor = Monitor(host, self._options, self._results)
+        self._monitor, self._is_running = Monitor(host, self._options, self._results), True
         self._monitor.start(state)
         return self._monitor
 
-    def _abort(self) -> None:
+    def _announce_save(self, path: Folder) -> None:
         if self._monitor is not None:
+            self._monitor.on_save(as_text(path))
+
+    def _after_save(self) -> None:
+        # While the run goes on, its next batch collects the save, and any written beside it.
+        if self._monitor is not None and not self._is_running:
+            self._monitor.collect_saves()
+
+    def _close(self) -> None:
+        if self._monitor is not None and self._is_running:
+            self._is_running = False
+            self._monitor.close()
+
+    def _abort(self) -> None:
+        if self._monitor is not None and self._is_running:
+            self._is_running = False
             self._monitor.abort()
 
     def __getstate__(self) -> dict[str, Any]:
         # Hooks, writers and snapshots belong to this process.
         return {**vars(self), "_monitor": None}
 
-    # The first hook that each Trainer calls. The adapter for that Trainer overrides it.
-    def setup(self, *args: Any, **kwargs: Any) -> None:
-        wrong_import("Lightning")
 
-    def on_init_end(self, *args: Any, **kwargs: Any) -> None:
-        wrong_import("transformers")
-
-
-class LoopAdapter(Adapter):
+class LoopAdapter(Adapter, NotForLightning, NotForTransformers):
     """For loops that the user writes, and that call ``step()`` themselves."""
 
-    _steps_unseen: int | None = 0  # None once step() has been called
+    _is_clocked = _has_warned = False
+    _steps_unseen = 0  # before the first step()
+    _outer_error_id = id(None)
 
     def step(self, step: int | None = None) -> None:
         """Call once per batch, after the optimizer. ``step`` is your own number for the plots."""
         if (monitor := self._monitor) is None:
             return
-        if self._steps_unseen is not None:
-            self._steps_unseen = monitor.clock.on_step_without_batch = None
+        if not self._is_clocked:
+            self._is_clocked, monitor.clock.on_step_without_batch = True, None
         monitor.on_batch(self._batch(), None if step is None else operator.index(step))
-
-    def check_save(self, path: Folder) -> None:
-        """Check that a checkpoint just saved holds what has learned. It works after close() too."""
-        if self._monitor is not None:
-            self._monitor.check_save(os.fspath(path))
 
     def close(self) -> None:
         """Run the last check, remove every hook and flush the logs."""
-        if self._monitor is None:
-            return
-        if sys.exc_info()[1] is not None:  # from a `finally` block: let the user's error through
+        if id(sys.exc_info()[1]) not in (id(None), self._outer_error_id):
+            self._abort()  # from a `finally` block: let the user's error through
+        elif self._is_clocked or not self._steps_unseen:
+            self._close()
+        elif self._is_running:
             self._abort()
-        elif self._steps_unseen:
-            self._abort()
-            if self._steps_unseen < _STEPS_UNTIL_FORGOTTEN:
-                self._steps_unseen = None
-                _warn_forgotten()
-        else:
-            self._monitor.close()
+            self._warn_forgotten()
 
     def state_dict(self) -> dict[str, Any]:
         """The step count and the findings, as primitives to save with a checkpoint."""
@@ -132,18 +144,23 @@ class LoopAdapter(Adapter):
         self.close()
 
     def _start_loop(self, host: Host) -> None:
+        self._outer_error_id = id(sys.exc_info()[1])  # a retry may train inside an `except` block
         self._start(host).clock.on_step_without_batch = self._count_unseen_step
 
     def _batch(self) -> Batch:
         return Batch.UNKNOWN
 
     def _count_unseen_step(self) -> None:
-        if self._steps_unseen is not None:
-            self._steps_unseen += 1
-            if self._steps_unseen == _STEPS_UNTIL_FORGOTTEN:
-                _warn_forgotten()
+        self._steps_unseen += 1
+        rounds, rest = divmod(self._steps_unseen, _STEPS_UNTIL_FORGOTTEN)
+        if not rest and self._monitor is not None and rounds >= len(self._monitor.clock.steppers):
+            self._warn_forgotten()
 
-
-def _warn_forgotten() -> None:
-    message = "The optimizer steps, but monitor.step() is never called, so nothing is checked."
-    warnings.warn(f"{message} Call it once per batch.", ParamUpdateWarning, stacklevel=3)
+    def _warn_forgotten(self) -> None:
+        if not self._has_warned:
+            message = (
+                "The optimizer steps, but monitor.step() is not called, so nothing is checked."
+            )
+            # As an error, this is lost inside an optimizer hook. Then close() raises it again.
+            warnings.warn(f"{message} Call it once per batch.", ParamUpdateWarning, stacklevel=3)
+            self._has_warned = True

@@ -26,13 +26,15 @@ class Host:
 
     # Sends scalars to the framework's loggers, its TensorBoard writer included.
     log_scalars: Callable[[dict[str, float], int], None] | None = None
-    writer: SummaryWriter | None = None
+    writer: Callable[[], SummaryWriter | None] = lambda: None  # asked on the main rank only
+    promised_log_dir: str | None = None  # where a writer that the user has yet to start will write
     output_dir: str | None = "."  # None when the framework has been told to write nothing
-    checkpoint_dirs: Sequence[str] = ()
+    checkpoint_dirs: Sequence[str] = ()  # looked at after each save that is announced
+    project_dir: str | None = None  # where the user may save without any announcement
     announces_saves: bool = False
-    label_of_saved_step: Callable[[int], int] = lambda step: step  # its place in the plots
 
     first_step: int = 0  # where a resumed run starts, when there is no saved monitor state
+    may_load_later: bool = False  # weights may be loaded between the start and the first step
     progress: Callable[[], float | None] = lambda: None
     autocast_dtype: torch.dtype | None = None
     may_skip_unseen: bool = False  # a gradient scaler may skip steps without the adapter knowing
@@ -40,7 +42,6 @@ class Host:
     declares_accumulation: bool = False
     managed: bool = False  # a fine-tuning callback decides what joins the optimizer
     wrappers: Sequence[nn.Module] = ()  # such as DDP, where ``models`` are what they wrap
-    data_parallel: bool = False  # under a DDP wrapper that the adapter cannot reach
 
 
 def named_models(model: Models | None) -> dict[str, nn.Module]:

@@ -16,13 +16,12 @@ from ckpt_callbacks._live.publisher import Publisher, Results
 from ckpt_callbacks._live.ranks import RankFault, Ranks
 from ckpt_callbacks._live.reduction import Reducer
 from ckpt_callbacks._live.replicas import Replicas
-from ckpt_callbacks._live.saved import SavedWatch, watches_saves
+from ckpt_callbacks._live.saving import SaveWatch, watches_saves
 from ckpt_callbacks._live.schedule import Schedule
 from ckpt_callbacks._live.startup import DeviceCheck, greeting, main_device
 from ckpt_callbacks._live.state import State
 from ckpt_callbacks._live.weights import Verdict, WeightCheck
-from ckpt_callbacks._outputs.device import device_line
-from ckpt_callbacks._rules.device import SLOW_BF16
+from ckpt_callbacks._rules.evidence import TensorInfo
 from ckpt_callbacks._rules.finding import Finding
 
 
@@ -38,11 +37,11 @@ class Monitor:
         self._schedule = Schedule(options.every_n_steps, options.patience_steps, host.first_step)
         self._label = host.first_step
         self._inventory = Inventory(host.models)
-        self._replicas = Replicas([*host.wrappers, *host.models.values()], host.data_parallel)
+        self._replicas = Replicas([*host.wrappers, *host.models.values()])
         self._reducer = Reducer(self._ranks)
         self.clock = Clock(host, between_ranks=self._ranks.together)
         self._weights: WeightCheck | None = None
-        self._saved: SavedWatch | None = None
+        self._saved: SaveWatch | None = None
         self._device: DeviceCheck | None = None
         self._active, self._finished = True, False
 
@@ -69,13 +68,13 @@ class Monitor:
         except Exception as error:
             self._switch_off(error)
             return
+        if saved is not None and (saved.announced or steps):
+            self.collect_saves()  # they belong to the step before this one
         due = schedule.is_due(steps, clock.stalled_batches, clock.skipped_steps)
         if steps:
             self._label = schedule.step if label is None else label
         if self._device is not None:
             self._complete_device_check()
-        if saved is not None and (saved.announced or steps) and saved.has_news():
-            self.collect_saves(schedule.step - steps)
         if due:
             self._check(logged=schedule.is_logged, final=False)
         if self._weights is not None:
@@ -83,23 +82,22 @@ class Monitor:
                 schedule.step + 1 >= schedule.next_check
             )
 
-    def on_save(self, path: str | None = None) -> None:
-        """A save of the current weights is under way, to ``path`` or to a watched folder."""
-        if self._active and self._saved is not None:
+    def on_save(self, path: str) -> None:
+        """The current weights are being saved to ``path``. A finished run's saves count too."""
+        if self._saved is not None and (self._active or self._finished):
             with self._guarded():
                 self._saved.announce(path)
 
-    def collect_saves(self, step: int | None = None) -> None:
-        if self._active and self._saved is not None and self._saved.has_news():
+    def collect_saves(self) -> None:
+        if self._saved is not None and (self._active or self._finished) and self._saved.has_news():
             with self._guarded():
-                self._saved.collect(self._schedule.step if step is None else step)
+                self._saved.collect()
                 if not self._ranks.together:
-                    self._conclude(Verdict(self._pending(met=False)), logged=False)
+                    self._act_alone(self._pending(met=False))
 
     def check_save(self, path: str) -> None:
         if self._saved is not None:
-            findings = self._saved.check_path(path, self._schedule.step)
-            self._publisher.act(self._publisher.record(findings, self._label))
+            self._act_alone(self._saved.check_path(path))
 
     def state(self) -> State:
         ledger = self._weights.ledger if self._weights else None
@@ -113,14 +111,8 @@ class Monitor:
         self._label = state.step
         if self._weights is not None:
             self._weights.resume(state.step, state.has_learned)
-        # What stopped the run, and what concerns the device, must be found afresh.
-        kept = [
-            finding
-            for finding in state.findings
-            if not finding.reaches(self._options.fail_on) and finding.rule != SLOW_BF16.name
-        ]
-        self._results.findings[:0] = [f for f in kept if f not in self._results.findings]
-        self._publisher.remember(kept)
+            self.clock.before_first_step = self._after_loading
+        self._publisher.restore(state.findings)
 
     def finish(self) -> None:
         """The last check of the weights, so that a short run still gets a point and a verdict."""
@@ -136,7 +128,7 @@ class Monitor:
                 with self._guarded():
                     met = self._ranks.meet(self._replicas.uneven)
                     if self._saved is not None:
-                        self._saved.collect(self._schedule.step, final=True)
+                        self._saved.collect(final=True)
                     self._conclude(Verdict(self._pending(met)), logged=False)
         finally:
             self.abort()
@@ -160,13 +152,13 @@ class Monitor:
         if options.source == "memory":
             step = self._schedule.step
             self._weights = WeightCheck(host, options, inventory, self.clock, self._replicas, step)
+            self.clock.before_first_step = self._after_loading
         if state is not None:
             self.restore(state)
         if self._ranks.rank == 0:
-            self._saved = SavedWatch(
-                host, options, inventory, self.clock, self._publisher, self._learned
+            self._saved = SaveWatch(
+                host, options, inventory, self.clock, self._publisher, self._learned, self._position
             )
-            self._saved.restart()
         if options.device_check:
             self._device = DeviceCheck(host, entries)
             self._results.device_report = self._device.report
@@ -174,20 +166,16 @@ class Monitor:
         if met and self._device is not None:
             self._device.compare_ranks(self._ranks)
         verdict = self._judge(met, logged=False, final=False)
-        self._greet(self._publisher.open())
+        self._publisher.say(
+            greeting(self._tensors(), options, self._device, self._publisher.open())
+        )
         return verdict
 
-    def _greet(self, folder: str | None) -> None:
+    def _tensors(self) -> list[tuple[TensorInfo, bool]]:
+        """With whether each is trainable. Those of all ranks, where they have been shared."""
         if self._weights is not None and self._weights.infos:
-            tensors = [(t.info, t.trainable) for t in self._weights.ledger.tensors.values()]
-        else:
-            tensors = [
-                (e.info, e.shard.tensor.requires_grad) for e in self._inventory.entries.values()
-            ]
-        device = self._device and device_line(self._device.report)
-        self._publisher.say(greeting(tensors, self._options, device, folder))
-        if self._device is not None and self._device.odd_ranks:
-            self._publisher.say(self._device.odd_ranks)
+            return [(t.info, t.trainable) for t in self._weights.ledger.tensors.values()]
+        return [(e.info, e.shard.tensor.requires_grad) for e in self._inventory.entries.values()]
 
     def _require_matches(self) -> None:
         infos = self._weights.infos if self._weights is not None else ()
@@ -215,7 +203,7 @@ class Monitor:
             verdict = self._judge(met, logged=logged, final=final)
             self._schedule.plan(verdict.steps_to_next, logged)
             if self._saved is not None:
-                self._saved.at_check(self._schedule.step)
+                self._saved.at_check()
             verdict.findings.extend(self._pending(met))
             self._conclude(verdict, logged=logged)
 
@@ -230,17 +218,37 @@ class Monitor:
         return met
 
     def _judge(self, met: bool, *, logged: bool, final: bool) -> Verdict:
-        # A shard alone proves nothing: the part that moved may be on another rank.
-        alone = not met and self._ranks.size > 1
-        if self._weights is None or (alone and self._inventory.is_sharded):
+        if self._weights is None or not (met or self._may_judge_alone()):
             self.clock.settle()
             return Verdict()
         step, reducer = self._schedule.step, self._reducer if met else None
         return self._weights.check(step, self._publisher.said, reducer, logged=logged, final=final)
 
+    def _may_judge_alone(self) -> bool:
+        # A shard or a pipeline stage proves nothing: what moved may be on another rank.
+        if self._ranks.size > 1 and (self._inventory.is_sharded or self._reducer.ranks_differ):
+            return False
+        return self._replicas.are_whole or not self._ranks.together
+
     def _learned(self) -> list[str]:
         tensors = self._weights.ledger.tensors.values() if self._weights else ()
         return [tensor.name for tensor in tensors if tensor.has_learned]
+
+    def _position(self) -> tuple[int, int]:
+        return self._schedule.step, self._label
+
+    def _after_loading(self) -> None:
+        # Writes through ``.data`` leave no trace, so a loop's snapshots are always taken again.
+        if self._weights is not None:
+            self._weights.observer.retake_if_reloaded(certain=self._host.may_load_later)
+        if self._saved is not None:
+            self._saved.after_loading()
+
+    def _act_alone(self, findings: list[Finding]) -> None:
+        # The other ranks would wait for ever for one that raises without them.
+        if findings:
+            recorded = self._publisher.record(findings, self._label)
+            self._publisher.act(recorded, may_raise=self._ranks.size == 1)
 
     def _pending(self, met: bool) -> list[Finding]:
         """The findings on saves, which only the main rank reads."""

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import difflib
+import functools
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, Literal, TypedDict, get_args
+from typing import Any, Literal, ParamSpec, TypedDict, get_args
 
+from ckpt_callbacks._checkpoints.paths import as_text
 from ckpt_callbacks._diff.categories import Categories
 from ckpt_callbacks._diff.names import Patterns
 from ckpt_callbacks._rules.catalog import checked_severity
@@ -19,6 +22,7 @@ Source = Literal["memory", "checkpoints"]
 PatternList = str | re.Pattern[str] | Sequence[str | re.Pattern[str]]
 Folder = str | os.PathLike[str]
 
+_Arguments = ParamSpec("_Arguments")
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])(i?))?b?")
 
 
@@ -59,9 +63,32 @@ class Options:
     device_check: bool
 
 
+def _explain_misuse(init: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
+    """A wrapper, so that LightningCLI and editors still see the plain signature."""
+
+    @functools.wraps(init)
+    def checked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
+        if len(args) > 1 or {"accelerator", "model", "optimizer"} & kwargs.keys():
+            raise TypeError(
+                "This ParamUpdateMonitor is a Trainer's callback, and takes only keyword options. "
+                "For a loop of your own, use one of:\n"
+                "    from ckpt_callbacks.torch import ParamUpdateMonitor\n"
+                "    from ckpt_callbacks.accelerate import ParamUpdateMonitor"
+            )
+        known = list(OptionArguments.__annotations__)
+        for name in (name for name in kwargs if name not in known):
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {close[0]}?" if close else f"It has: {', '.join(known)}."
+            raise TypeError(f"ParamUpdateMonitor has no option {name!r}. {hint}")
+        init(*args, **kwargs)
+
+    return checked
+
+
 class Configured:
     """Takes the options and checks them at once, before any training time is spent."""
 
+    @_explain_misuse
     def __init__(
         self,
         *,
@@ -146,7 +173,7 @@ def _folder(option: str, value: Any) -> str | None:
         return None
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"{option} must be a path, not {value!r}")
-    path = os.path.expanduser(value)  # noqa: PTH111  # Path would mangle a URL
+    path = as_text(value)
     if not path or os.path.isfile(path):  # noqa: PTH113
         raise ValueError(f"{option} must be a folder, and {path!r} is not one")
     return path

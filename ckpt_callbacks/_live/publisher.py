@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import get_args
 
 from torch.utils.tensorboard import SummaryWriter
 
@@ -21,8 +22,9 @@ from ckpt_callbacks._live.options import Options
 from ckpt_callbacks._outputs.device import device_scalars
 from ckpt_callbacks._outputs.report import Report
 from ckpt_callbacks._outputs.tensorboard import Dashboard, report_scalars
+from ckpt_callbacks._rules.device import SLOW_BF16
 from ckpt_callbacks._rules.evidence import Said
-from ckpt_callbacks._rules.finding import Finding, apply_severity
+from ckpt_callbacks._rules.finding import Finding, Severity, apply_severity
 from ckpt_callbacks._rules.live import without_repeats
 
 
@@ -45,18 +47,17 @@ class Publisher:
         self._notes: set[str] = set()
         self._own_writer: SummaryWriter | None = None
         self._dashboard: Dashboard | None = None
+        self._is_promised = False
 
     def open(self) -> str | None:
         """Start the event file. Returns its folder, if this rank has one."""
+        host = self._host
         if not self._is_main:
             return None
-        writer = self._host.writer
-        if (folder := self._own_folder()) is not None:
-            writer = self._own_writer = SummaryWriter(folder)
-        if writer is None:
-            return None
-        self._dashboard = Dashboard(writer)
-        return str(writer.get_logdir())
+        if host.promised_log_dir and not (self._options.log_dir or host.writer()):
+            self._is_promised = True
+            return host.promised_log_dir
+        return self._connect()
 
     def say(self, text: str) -> None:
         if self._is_main:
@@ -65,9 +66,8 @@ class Publisher:
 
     def note(self, text: str) -> None:
         """Say something once. Counts in it may change without making it news."""
-        if (
-            gist := "".join(filter(str.isalpha, text)).replace("tensors", "tensor")
-        ) not in self._notes:
+        gist = "".join(filter(str.isalpha, text)).replace("tensors", "tensor")
+        if gist not in self._notes:
             self._notes.add(gist)
             self.say(f"ParamUpdateMonitor: {printable(text)}")
 
@@ -93,9 +93,17 @@ class Publisher:
 
     def remember(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
-            self.said.update(
-                (finding.rule, finding.severity, name) for name in ("", *finding.names)
-            )
+            # A stored finding has the user's level, and does not show which the rule gave it.
+            overridden = finding.rule in self._options.severity
+            levels = get_args(Severity) if overridden else (finding.severity,)
+            self.said.update(itertools.product([finding.rule], levels, ("", *finding.names)))
+
+    def restore(self, findings: list[Finding]) -> None:
+        """From a checkpoint. What stopped the run, or concerns the device, must be found afresh."""
+        fail_on, known = self._options.fail_on, self._results.findings
+        kept = [f for f in findings if not f.reaches(fail_on) and f.rule != SLOW_BF16.name]
+        known[:0] = [finding for finding in kept if finding not in known]
+        self.remember(kept)
 
     def is_new(self, finding: Finding) -> bool:
         names = finding.names or [""]
@@ -109,6 +117,7 @@ class Publisher:
         if findings and self._results.report is not None:
             self.keep(self._results.report)
         with self._writing():
+            self._keep_promise()
             if self._dashboard:
                 self._dashboard.show_findings(self._results.findings, label)
         return findings
@@ -127,6 +136,7 @@ class Publisher:
 
     def close(self) -> None:
         writer, self._own_writer, self._dashboard = self._own_writer, None, None
+        self._is_promised = False
         if writer is not None:
             with self._writing():
                 writer.close()
@@ -140,19 +150,35 @@ class Publisher:
             self.fault = self.fault or error
 
     def _scalars(self, scalars: dict[str, float], label: int) -> None:
+        self._keep_promise()
         if self._is_main and self._host.log_scalars is not None:
             self._host.log_scalars(dict(scalars), label)
         if self._own_writer is not None:
             for tag, value in scalars.items():
                 self._own_writer.add_scalar(tag, value, label)
 
-    def _own_folder(self) -> str | None:
-        writer, wanted = self._host.writer, self._options.log_dir
-        if wanted is not None:
-            same = writer is not None and os.path.realpath(writer.get_logdir()) == os.path.realpath(
-                wanted
-            )
-            return None if same else wanted
+    def _keep_promise(self) -> None:
+        if self._is_promised:
+            self._is_promised = False
+            if (folder := self._connect()) and self._own_writer is not None:
+                self.note(f"no tracker has been started, so the curves go to {folder}")
+
+    def _connect(self) -> str | None:
+        writer = self._host.writer()
+        if (folder := self._own_folder(writer)) is not None:
+            try:
+                writer = self._own_writer = SummaryWriter(folder)
+            except OSError as error:  # the checks are worth having without the curves
+                self.warn(f"ParamUpdateMonitor cannot write events; choose a log_dir. {error}")
+        if writer is None:
+            return None
+        self._dashboard = Dashboard(writer)
+        return str(writer.get_logdir())
+
+    def _own_folder(self, writer: SummaryWriter | None) -> str | None:
+        if (wanted := self._options.log_dir) is not None:
+            theirs = writer and os.path.realpath(writer.get_logdir())
+            return None if theirs == os.path.realpath(wanted) else wanted
         if writer is not None or self._host.output_dir is None:
             return None
         stem = f"{self._host.output_dir}/runs/{time.strftime('%Y%m%d-%H%M%S')}".removeprefix("./")

@@ -16,7 +16,7 @@ from ckpt_callbacks._live.host import Host
 from ckpt_callbacks._live.inventory import Entry
 from ckpt_callbacks._live.options import Options
 from ckpt_callbacks._live.ranks import Ranks
-from ckpt_callbacks._outputs.device import odd_ranks
+from ckpt_callbacks._outputs.device import device_line, odd_ranks
 from ckpt_callbacks._rules.evidence import TensorInfo
 
 
@@ -59,7 +59,7 @@ class DeviceCheck:
 def greeting(
     tensors: Sequence[tuple[TensorInfo, bool]],
     options: Options,
-    device: str | None,
+    device: DeviceCheck | None,
     folder: str | None,
 ) -> str:
     """``tensors`` pairs each with whether it is trainable."""
@@ -73,7 +73,8 @@ def greeting(
     rows = {
         "trainable": _described(trainable, total, categories),
         "frozen": _described(frozen, total, categories),
-        "device": device,
+        "device": device_line(device.report) if device else None,
+        "ranks": device.odd_ranks if device else None,
         "curves": folder and f"tensorboard --logdir {shlex.quote(folder)}",
     }
     lines = [f"  {label:<10} {printable(text)}" for label, text in rows.items() if text]

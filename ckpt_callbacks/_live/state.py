@@ -5,10 +5,10 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
 from ckpt_callbacks._errors import ParamUpdateWarning
-from ckpt_callbacks._rules.finding import Finding
+from ckpt_callbacks._rules.finding import Finding, Severity
 
 VERSION = 1
 
@@ -37,6 +37,8 @@ def read_state(stored: Mapping[str, Any]) -> State | None:
                 f"it has version {stored['version']!r}, and this release reads {VERSION}"
             )
         findings = [Finding(**finding) for finding in stored["findings"]]
+        if unknown := [f.severity for f in findings if f.severity not in get_args(Severity)]:
+            raise ValueError(f"it has a finding of the level {unknown[0]!r}")
         return State(int(stored["step"]), bool(stored["has_learned"]), findings)
     except (KeyError, TypeError, ValueError) as error:
         warn_unreadable(error)

@@ -43,11 +43,9 @@ class WeightCheck:
         self._reporter = Reporter(options.categories)
         self.window_start = step
         self.infos: tuple[TensorInfo, ...] = ()  # of all ranks
-        self._reloaded = False
-        clock.before_first_step = lambda: self.observer.retake_if_reloaded(self._reloaded)
 
     def resume(self, step: int, has_learned: bool) -> None:
-        self.window_start, self.ledger.resumed, self._reloaded = step, has_learned, True
+        self.window_start, self.ledger.resumed = step, has_learned
 
     def check(
         self, step: int, said: Set[Said], reducer: Reducer | None, *, logged: bool, final: bool

@@ -1,0 +1,151 @@
+"""The monitor's one way in to everything that concerns saves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from ckpt_callbacks._checkpoints import open_checkpoint
+from ckpt_callbacks._checkpoints.models import ALL_MODELS
+from ckpt_callbacks._live.clock import Clock
+from ckpt_callbacks._live.host import Host
+from ckpt_callbacks._live.inventory import Inventory
+from ckpt_callbacks._live.options import Options
+from ckpt_callbacks._live.publisher import Publisher
+from ckpt_callbacks._live.saving.inbox import Arrival, Inbox
+from ckpt_callbacks._live.saving.moment import Moment
+from ckpt_callbacks._live.saving.series import SavedSeries
+from ckpt_callbacks._live.saving.verify import Verifier
+from ckpt_callbacks._rules.finding import Finding
+
+
+def watches_saves(host: Host, options: Options) -> bool:
+    return bool(options.checkpoint_dir or host.checkpoint_dirs or host.announces_saves)
+
+
+def _unless_too_wide(folder: str | None) -> str | None:
+    """The working directory holds data sets and other runs, and takes long to list."""
+    return None if folder is None or Path.cwd().is_relative_to(Path(folder).resolve()) else folder
+
+
+class SaveWatch:
+    """Lives on the main rank only. Its findings wait in ``pending`` until all ranks can act."""
+
+    def __init__(
+        self,
+        host: Host,
+        options: Options,
+        inventory: Inventory,
+        clock: Clock,
+        publisher: Publisher,
+        learned: Callable[[], Collection[str]],
+        position: Callable[[], tuple[int, int]],  # the step, and its number in the plots
+    ) -> None:
+        self._options, self._inventory, self._publisher = options, inventory, publisher
+        self._learned, self._position = learned, position
+        self._is_dry_run = host.output_dir is None
+        self._in_memory = options.source == "memory"
+        self._series = None if self._in_memory else SavedSeries(options, clock, publisher.warn)
+        polled = options.checkpoint_dir or _unless_too_wide(host.project_dir)
+        self._polls = polled is not None
+        self._inbox = Inbox(
+            [polled] if polled else host.checkpoint_dirs,
+            polls=self._polls,
+            key=ALL_MODELS if len(host.models) > 1 and not self._in_memory else None,
+            keep_repeats=self._in_memory,  # one model may be spread over several files
+        )
+        self._verifier = Verifier(inventory)
+        # No save that has yet to be found can hold anything older than this.
+        self._floor = self._now()
+        self.announced = self._follows_announced = False
+        self.pending: list[Finding] = []
+
+    def after_loading(self) -> None:
+        """The weights have been replaced, and not by training."""
+        self._floor = self._now()
+        self._verifier.note_untrained(self._floor.samples)
+
+    def announce(self, path: str) -> None:
+        """The weights as they are now are being saved to ``path``."""
+        self._inventory.refresh()
+        moment = self._now()
+        self._inbox.expect(path, moment)
+        self.announced = True
+        if not self._polls:
+            self._floor = moment
+
+    def has_news(self) -> bool:
+        return self.announced or self._inbox.has_news()
+
+    def at_check(self) -> None:
+        # A file that is overwritten, or is remote, changes nothing that has_news() looks at.
+        if self._polls or self._inbox.is_waiting:
+            self.collect()
+        if self._polls:
+            self._floor = self._now()
+
+    def collect(self, *, final: bool = False) -> None:
+        self.announced, (step, label) = False, self._position()
+        floor = replace(self._floor, step=step, label=label) if self._polls else self._floor
+        arrivals = self._inbox.collect(floor)
+        with ExitStack() as stack:
+            diffed = self._to_diff(arrivals)
+            for arrival in arrivals:
+                if not any(arrival is taken for taken in diffed):
+                    stack.enter_context(arrival.checkpoint)
+            self._queue(self._verifier.check(arrivals))
+        if self._series is None:
+            return
+        # A failure may be a save still under way, until another has overtaken it.
+        while (diffed or final) and self._inbox.failures:
+            self._series.skip(self._inbox.failures.pop(0))
+        for arrival in diffed:
+            self._diff(self._series, arrival)
+        if final and not self._is_dry_run:
+            self._series.finish()
+
+    def check_path(self, path: str) -> list[Finding]:
+        """Verify a save at the user's request. One that cannot be read is an error."""
+        self._inventory.refresh()
+        with open_checkpoint(path, allow_empty=True) as checkpoint:
+            return self._verifier.check([Arrival(checkpoint, self._now(), announced=True)])
+
+    def close(self) -> None:
+        """Announced saves can still be verified afterwards."""
+        self._inbox.close()
+        series, self._series = self._series, None
+        if series is not None:
+            series.close()
+
+    def _now(self) -> Moment:
+        (step, label), learned = self._position(), self._learned()
+        samples = self._verifier.sample(learned) if self._in_memory else {}
+        return Moment(step, label, learned, samples, sampled_step=step)
+
+    def _to_diff(self, arrivals: list[Arrival]) -> list[Arrival]:
+        if self._series is None:
+            return []
+        held = [a for a in arrivals if any(t.numel for t in a.checkpoint.tensors.values())]
+        if (folder := self._options.checkpoint_dir) is not None:
+            inside = Path(folder).resolve()
+            held = [a for a in held if Path(a.checkpoint.path).resolve().is_relative_to(inside)]
+        # A folder may be shared with other runs, so the framework's word comes first.
+        self._follows_announced |= any(arrival.announced for arrival in held)
+        return [arrival for arrival in held if arrival.announced or not self._follows_announced]
+
+    def _diff(self, series: SavedSeries, arrival: Arrival) -> None:
+        step, label = arrival.moment.step, arrival.moment.label
+        if self._polls and not arrival.announced and arrival.checkpoint.step is not None:
+            step = label = arrival.checkpoint.step  # by the user's own count
+        if (report := series.add(arrival.checkpoint, step)) is not None:
+            self._publisher.keep(report)
+            self._publisher.log(report, label)
+            self._queue([replace(finding, step=step) for finding in report.findings])
+
+    def _queue(self, findings: list[Finding]) -> None:
+        for finding in findings:
+            if self._publisher.is_new(finding):
+                self.pending.append(finding)
+                self._publisher.remember([finding])

@@ -45,9 +45,8 @@ pins: ## Rewrite constraints.txt from what .venv holds
 test-oldest: $(OLDEST_VENV)/.installed ## Run the tests on the lower bounds (Python 3.10 to 3.12)
 	$(OLDEST_VENV)/bin/python $(PYTEST) $(ARGS)
 
-# DeepSpeed compiles its extensions on first use, and finds ninja through PATH.
-test-deepspeed: $(DEEPSPEED_VENV)/.installed ## Run the DeepSpeed tests (needs a C++ compiler)
-	PATH="$(abspath $(DEEPSPEED_VENV))/bin:$$PATH" python -m pytest -m deepspeed tests/distributed $(ARGS)
+test-deepspeed: $(DEEPSPEED_VENV)/.installed ## Run the DeepSpeed tests
+	$(DEEPSPEED_VENV)/bin/python -m pytest -m deepspeed tests/distributed $(ARGS)
 
 # $(call environment,FOLDER,CONSTRAINTS)
 define environment

@@ -30,6 +30,10 @@ if TYPE_CHECKING:
 AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # More steps of one optimizer than a batch plausibly holds.
 _STEPS_UNTIL_FORGOTTEN = 20
+_FORGOTTEN = (
+    "The optimizer steps, but monitor.step() is not called, so nothing is checked. "
+    "Call it once per batch."
+)
 
 
 class Adapter(Configured, NotForFabric):
@@ -141,6 +145,8 @@ class LoopAdapter(Adapter, NotForLightning, NotForTransformers):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        if error is not None:
+            self._abort()
         self.close()
 
     def _start_loop(self, host: Host) -> None:
@@ -158,9 +164,6 @@ class LoopAdapter(Adapter, NotForLightning, NotForTransformers):
 
     def _warn_forgotten(self) -> None:
         if not self._has_warned:
-            message = (
-                "The optimizer steps, but monitor.step() is not called, so nothing is checked."
-            )
             # As an error, this is lost inside an optimizer hook. Then close() raises it again.
-            warnings.warn(f"{message} Call it once per batch.", ParamUpdateWarning, stacklevel=3)
+            warnings.warn(_FORGOTTEN, ParamUpdateWarning, stacklevel=3)
             self._has_warned = True

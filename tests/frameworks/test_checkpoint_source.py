@@ -186,6 +186,17 @@ def test_lightning_deletes_the_earlier_file_and_repeats_it_as_last(save_last, fi
     assert scalars("runs")["update_rate/all"] == [(3, 1), (5, 1), (7, 1)]
 
 
+def test_lightning_saving_to_a_url(tmp_path):
+    folder = f"memory://{tmp_path.name}"
+    saver = callbacks.ModelCheckpoint(folder, every_n_train_steps=2, save_top_k=-1)
+
+    lightning_trainer(ParamUpdateMonitor(**FILES, checkpoint_dir=folder), saver).fit(
+        Lit(), loader()
+    )
+
+    assert scalars("runs")["update_rate/all"] == [(3, 1), (5, 1)]
+
+
 def test_lightnings_default_checkpoints_beside_a_live_monitor():
     files, live = ParamUpdateMonitor(**FILES, log_dir="files"), ParamUpdateMonitor(every_n_steps=4)
     settings = {"max_steps": -1, "max_epochs": 3, "enable_checkpointing": True}

@@ -171,3 +171,13 @@ def test_weight_averaging(starts_at):
     trainer.save_checkpoint("final.ckpt")
 
     assert monitor.findings == []
+
+
+@pytest.mark.parametrize("save", ["bf16", "untrained"])
+def test_saves_to_a_url(save, warned, tmp_path):
+    folder = f"memory://{tmp_path.name}"
+    saver = callbacks.ModelCheckpoint(folder, every_n_train_steps=2, save_last=True)
+
+    monitor, _ = fit(Lit(Saving(getattr(Saves, save))), saver)
+
+    assert verdicts(monitor) == [STALE] * (save == "untrained")

@@ -152,7 +152,7 @@ class _MeetingPlace:
         store = distributed.distributed_c10d._get_default_store()
         # Counted in the store, which can outlive a restarted process.
         instance = store.add(f"ckpt_callbacks/monitors/{rank}", 1)
-        self._store = distributed.PrefixStore(f"ckpt_callbacks/{instance}", store)
+        self._store = distributed.PrefixStore(f"ckpt_callbacks/{instance}", store)  # type: ignore[attr-defined]
         self._present = self._store.add("present", 1)
         self._size = size
         self._meeting, self._oldest_kept = 0, 1

@@ -8,8 +8,8 @@ from typing import Any
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ckpt_callbacks._live.instances import live_instances
 from ckpt_callbacks._live.inventory import Entry
-from ckpt_callbacks._live.shards import live_instances
 
 
 class Replicas:
@@ -22,9 +22,8 @@ class Replicas:
             # A model does not know its wrapper, and code that bypasses it passes the bare model.
             self._wrappers = [
                 wrapper
-                for wrapper in live_instances("DistributedDataParallel")
-                if isinstance(wrapper, DistributedDataParallel)  # and not another library's
-                and hasattr(wrapper, "reducer")  # it was built to the end
+                for wrapper in live_instances(DistributedDataParallel)
+                if hasattr(wrapper, "reducer")  # it was built to the end
                 and id(wrapper.module) in modules
             ]
         # Beyond a smaller group, the same name may stand for another tensor.

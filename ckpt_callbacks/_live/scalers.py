@@ -6,15 +6,14 @@ again. The scaler has heard from all of them, so it is asked instead.
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
 
+from ckpt_callbacks._live.instances import live_instances
 from ckpt_callbacks._live.scalars import to_floats
-from ckpt_callbacks._live.shards import live_instances
-
-# torch's, with its sharded subclass, and DeepSpeed's.
-_SCALERS = ("GradScaler", "DynamicLossScaler")
 
 
 class ScalerWatch:
@@ -49,14 +48,26 @@ class ScalerWatch:
 
     def _known_levels(self) -> dict[Any, Tensor | float]:
         if self._levels is None:
-            scalers = [s for s in live_instances(*_SCALERS) if getattr(s, "_enabled", True)]
-            self._levels = {scaler: getattr(scaler, "_init_scale", 1) for scaler in scalers}
+            self._levels = {scaler: _level_before_first_batch(scaler) for scaler in _scalers()}
         return self._levels
+
+
+def _scalers() -> list[Any]:
+    deepspeed = sys.modules.get("deepspeed.runtime.fp16.loss_scaler")
+    found = live_instances(GradScaler, *([deepspeed.DynamicLossScaler] if deepspeed else []))
+    return [scaler for scaler in found if getattr(scaler, "_enabled", True)]
+
+
+def _level_before_first_batch(scaler: Any) -> Tensor | float:
+    """A scaler that has been used before must not have its old skips counted."""
+    if not isinstance(scaler, GradScaler):
+        return 1 if scaler.cur_iter <= 1 else _level(scaler)
+    skipped_once = scaler.get_scale() == scaler._init_scale * scaler.get_backoff_factor()
+    return scaler._init_scale if skipped_once else _level(scaler)
 
 
 def _level(scaler: Any) -> Tensor | float:
     """A number that falls when a step is skipped, and at no other time."""
-    if hasattr(scaler, "last_overflow_iter"):  # DeepSpeed starts it at -1
+    if not isinstance(scaler, GradScaler):  # DeepSpeed starts this at -1
         return -float(scaler.last_overflow_iter)
-    level: Tensor | float = scaler._init_scale if scaler._scale is None else scaler._scale.clone()
-    return level
+    return scaler._init_scale if scaler._scale is None else scaler._scale.clone()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,14 +12,6 @@ from torch import Tensor, distributed, nn
 def is_a(value: object, *class_names: str) -> bool:
     """``isinstance`` by name, so that no engine has to be imported."""
     return any(cls.__name__ in class_names for cls in type(value).__mro__)
-
-
-def live_instances(*class_names: str) -> list[Any]:
-    """Search the whole process, for an object that nothing at hand refers to. Slow: call once."""
-    objects = gc.get_objects()
-    one_of_each = dict(zip(map(type, objects), objects, strict=True))
-    classes = {cls for cls, example in one_of_each.items() if is_a(example, *class_names)}
-    return [item for item in objects if type(item) in classes] if classes else []
 
 
 class Shard:
@@ -66,7 +57,8 @@ class _Distributed(Shard):
         return readable(self.tensor._local_tensor)
 
     def gradient(self) -> Tensor | None:
-        return getattr(self.tensor.grad, "_local_tensor", self.tensor.grad)
+        gradient = super().gradient()
+        return getattr(gradient, "_local_tensor", gradient)
 
 
 class _Flat(Shard):

@@ -76,6 +76,10 @@ def stop_all():
         _idle_worlds.popitem()[1].stop()
 
 
+class _Skip(str):
+    """Why a rank skipped the test."""
+
+
 class _World:
     def __init__(self, size, backend):
         self._store = distributed.TCPStore(LOOPBACK, 0, is_master=True, wait_for_workers=False)
@@ -100,6 +104,8 @@ class _World:
                 pytest.fail(f"ranks {list(map(self._pipes.index, waiting))} hang")
             for pipe in ready:
                 result = results[pipe] = pipe.recv()
+                if isinstance(result, _Skip):
+                    pytest.skip(result)
                 if not isinstance(result, Rank):
                     pytest.fail(f"rank {self._pipes.index(pipe)} raised:\n{result}", pytrace=False)
         return [results[pipe] for pipe in self._pipes]
@@ -128,6 +134,8 @@ def _serve(pipe, rank, size, port, backend):
             pipe.send(_perform(*pipe.recv()))
         except EOFError:
             return
+        except pytest.skip.Exception as skip:
+            pipe.send(_Skip(skip.msg))
         except BaseException:
             pipe.send(traceback.format_exc())
 

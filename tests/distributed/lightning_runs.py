@@ -85,11 +85,18 @@ def fit(layout, *, left_out=None, finetune=False, manual=False, **options):
     return Outcome.of(monitor), module.weights
 
 
-class NoteError(L.Callback):
-    def on_exception(self, trainer, module, error):
-        if isinstance(error, ParamUpdateError):
+class PoisonedMonitor(ParamUpdateMonitor):
+    """Plants a NaN on rank 1 at step 8. Spawned ranks return nothing, so each notes its error."""
+
+    def on_train_batch_end(self, trainer, module, *args):
+        if (trainer.global_step, trainer.global_rank) == (8, 1):
+            module.net.side.bias.data[0] = torch.nan
+        try:
+            super().on_train_batch_end(trainer, module, *args)
+        except ParamUpdateError as error:
             Path(f"raised-{trainer.global_rank}").write_text(error.findings[0].rule)
             distributed.barrier()  # the launcher kills the other rank when the first one exits
+            raise
 
 
 def fit_by_spawning():
@@ -97,10 +104,10 @@ def fit_by_spawning():
     distributed.destroy_process_group()
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_PORT"):
         del os.environ[name]
-    callbacks = [ParamUpdateMonitor(**OPTIONS), NoteError()]
+    callbacks = [PoisonedMonitor(**OPTIONS)]
     trainer = L.Trainer(strategy="ddp_spawn", max_epochs=2, callbacks=callbacks, **QUIET)
     try:
-        trainer.fit(Module("ddp", left_out="side"))
+        trainer.fit(Module("ddp"))
     except torch.multiprocessing.ProcessRaisedException as error:
         return str(error)
     return "nothing was raised"

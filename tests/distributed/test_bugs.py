@@ -36,6 +36,8 @@ def _run(layout, *, side="used", left_out=None, frozen=None, lr=0.01, poison=Fal
         model.get_submodule(frozen).requires_grad_(False)
     wrap = {"find_unused_parameters": True} if layout == "ddp" else {}
     model = LAYOUTS[layout](model, **wrap)
+    if frozen and layout == "tensor-parallel":  # older releases of torch unfreeze what they split
+        model.get_submodule(frozen).requires_grad_(False)
     held = [p for name, p in model.named_parameters() if not (left_out and left_out in name)]
 
     @torch.no_grad()

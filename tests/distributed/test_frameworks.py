@@ -154,6 +154,6 @@ def _spawn():
 
 def test_lightnings_ddp_spawn():
     (exception,) = quietly(_spawn, ranks=1, fresh=True)
-    assert exception.count("ParamUpdateError: step 3: not-in-optimizer") == 1
-    assert [Path(f"raised-{rank}").read_text() for rank in (0, 1)] == ["not-in-optimizer"] * 2
-    assert len(events.texts(".")["findings"]) == 1
+    assert "ParamUpdateError: step 8: non-finite" in exception
+    assert [Path(f"raised-{rank}").read_text() for rank in (0, 1)] == ["non-finite"] * 2
+    assert events.scalars(".")["update_rate/all"] == [(3, 1), (7, 1)]

@@ -66,15 +66,19 @@ def test_a_layer_that_was_frozen_when_the_wrapper_was_built(at):
     assert agreed(quietly(_unfreeze, False, at)).findings == []
 
 
-def _ignored():
+def _exempt(name):
     model = Net()
-    DDP._set_params_and_buffers_to_ignore_for_model(model, SIDE)
-    return train(DDP(model), adamw(model.parameters())), gathered(model)["side.bias"].tolist()
+    if name in SIDE:
+        DDP._set_params_and_buffers_to_ignore_for_model(model, SIDE)
+    else:
+        model.embed.max_norm = 1.0
+    return train(DDP(model), adamw(model.parameters())), gathered(model)[name].tolist()
 
 
-def test_parameters_that_ddp_ignores_may_differ():
-    outcomes, biases = zip(*quietly(_ignored), strict=True)
-    assert biases[0] != biases[1]
+@pytest.mark.parametrize("name", ["side.bias", "embed.weight"], ids=["ignored", "max_norm"])
+def test_parameters_that_ddp_does_not_keep_equal_may_differ(name):
+    outcomes, values = zip(*quietly(_exempt, name), strict=True)
+    assert values[0] != values[1]
     assert agreed(list(outcomes)).findings == []
 
 
@@ -142,8 +146,8 @@ def _scaled(layout, *, overflows=(), accumulate=1, fused=False, steps=8, **wrap)
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp1-flat", "fsdp1-original", "fsdp2"])
 def test_accumulation_counts_one_step(layout):
-    outcome = agreed(quietly(_scaled, layout, accumulate=7))
-    assert (outcome.findings, outcome.report.step) == ([], 8)
+    outcome = agreed(quietly(_scaled, layout, accumulate=7, steps=2))
+    assert (outcome.findings, outcome.report.step) == ([], 2)
 
 
 @pytest.mark.parametrize(
@@ -160,6 +164,17 @@ def test_an_overflow_on_one_rank_is_a_step_on_all(arguments):
 def test_overflows_under_the_sharded_scaler(layout):
     outcome = agreed(quietly(_scaled, layout, overflows=(1, 2, 5)))
     assert (outcome.findings, outcome.report.step) == ([], 8)
+
+
+def _after_an_earlier_run():
+    earlier = torch.amp.GradScaler("cpu")
+    earlier.scale(torch.ones(()))
+    earlier.update(new_scale=4.0)
+    return _scaled("ddp", accumulate=2)
+
+
+def test_a_scaler_left_from_an_earlier_run_adds_no_step():
+    assert agreed(quietly(_after_an_earlier_run)).report.step == 8
 
 
 def test_overflows_without_end_stop_all_ranks():

@@ -73,7 +73,7 @@ def _fault(owner, method, faulty_rank, call):
         mock.patch.object(owner, method, breaks),
         mock.patch.object(ranks, "PATIENCE_SECONDS", 999),
     ):
-        return train(*_prepared("fsdp2"), checkpoint_dir="saves").steps
+        return train(*_prepared("fsdp1-original"), checkpoint_dir="saves").steps
 
 
 @pytest.mark.parametrize(

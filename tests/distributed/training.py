@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cache, partial
 
+import pytest
 import torch
 from torch import distributed, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -102,6 +103,8 @@ def fsdp1(model, *, mixed=False, **arguments):
 
 
 def fsdp2(model, *, mixed=False, mesh=None):
+    if device().type == "cpu" and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch cannot run FSDP2 on a CPU")
     mesh = mesh or _mesh()
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16 if mixed else None)
     for module in (*model.blocks, model):

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -29,3 +30,13 @@ def pytest_runtest_setup(item):
 def _own_working_directory(tmp_path, monkeypatch):
     """Monitors write under the working directory by default."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate_state(monkeypatch):
+    """Accelerate keeps its settings per process, and the Trainer puts some in the environment."""
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()

@@ -2,7 +2,6 @@ import warnings
 from pathlib import Path
 
 import pytest
-from accelerate.state import AcceleratorState, GradientState
 
 from ckpt_callbacks import ParamUpdateWarning
 
@@ -14,17 +13,6 @@ def _no_unexpected_warning():
         warnings.simplefilter("ignore")
         warnings.simplefilter("error", ParamUpdateWarning)
         yield
-
-
-@pytest.fixture(autouse=True)
-def _fresh_accelerate_state(monkeypatch):
-    """Accelerate keeps its settings per process, and the Trainer puts some in the environment."""
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
 
 
 @pytest.fixture

@@ -94,6 +94,8 @@ class ParamUpdateMonitor(Adapter, NotForTransformers, _Callback):
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         self._tried_to_step = True
+        if self._monitor is not None and self._is_running:
+            self._monitor.clock.after_closure()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         if self._monitor is None:

@@ -123,11 +123,18 @@ class Clock:
         stepper.depth += 1
         if stepper.depth == 1:
             self._stepping += 1
-            self.on_step()
             # A closure runs backward inside the step. Without one, the step may clear gradients.
             stepper.has_closure = has_closure
             if not has_closure:
+                self.on_step()
                 self.on_gradients(stepper)
+
+    def after_closure(self) -> None:
+        """For a framework that has a hook between a step's closure and its update."""
+        try:
+            self.on_step()
+        except Exception as error:
+            self.fault = error
 
     def after_step(self, optimizer: Optimizer) -> None:
         if (stepper := self._steppers.get(optimizer)) is None or not stepper.depth:

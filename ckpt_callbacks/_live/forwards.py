@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,20 +17,41 @@ from ckpt_callbacks._rules.evidence import Forward
 class _Probe:
     def __init__(self, device_type: str) -> None:
         self._device_type = device_type
-        self.seen = Forward.NEVER_RAN
+        # By train mode, so that a validation pass does not speak for training.
+        self.seen = dict.fromkeys((True, False), Forward.NEVER_RAN)
         self.autocast: torch.dtype | None = None
 
     def __call__(self, module: nn.Module, args: Any) -> None:
-        if torch.compiler.is_compiling() or self.seen is Forward.RAN:
+        if torch.compiler.is_compiling() or self.seen[module.training] is Forward.RAN:
             return
-        self.seen = Forward.RAN if torch.is_grad_enabled() else Forward.RAN_WITHOUT_GRADIENTS
+        with_gradients = torch.is_grad_enabled()
+        self.seen[module.training] = (
+            Forward.RAN if with_gradients else Forward.RAN_WITHOUT_GRADIENTS
+        )
         if self._device_type and torch.is_autocast_enabled(self._device_type):
             self.autocast = torch.get_autocast_dtype(self._device_type)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A model pickled meanwhile must load without this package. ``{}.get(module, args)``
-        # hands the arguments back, which makes it a hook that does nothing.
-        return getattr, ({}, "get")
+
+def _attach(module: nn.Module, probe: _Probe) -> RemovableHandle:
+    """Add a hook that copies, pickles and TorchScript do not see.
+
+    Those read a module's hooks through ``__reduce_ex__`` and ``values``; a call uses ``items``.
+    """
+    hooks = module._forward_pre_hooks
+
+    def others() -> list[tuple[int, Any]]:
+        return [(key, hook) for key, hook in hooks.items() if not isinstance(hook, _Probe)]
+
+    vars(hooks)["__reduce_ex__"] = lambda _: (OrderedDict, (), None, None, iter(others()))
+    vars(hooks)["values"] = lambda: [hook for _, hook in others()]
+    return module.register_forward_pre_hook(probe)
+
+
+def _detach(module: nn.Module, handle: RemovableHandle) -> None:
+    handle.remove()
+    hooks = module._forward_pre_hooks
+    if not any(isinstance(hook, _Probe) for _, hook in hooks.items()):
+        vars(hooks).clear()
 
 
 class ForwardWatch:
@@ -54,14 +76,16 @@ class ForwardWatch:
         for module in dict.fromkeys([*modules, *self._controls]):
             if id(module) not in untouchable and not _was_traced(module):
                 self._probes[module] = _Probe(self._device_type)
-                self._handles[module] = module.register_forward_pre_hook(self._probes[module])
+                self._handles[module] = _attach(module, self._probes[module])
 
-    def seen(self, module: nn.Module) -> Forward:
+    def seen(self, module: nn.Module, in_eval: bool) -> Forward:
+        """``in_eval`` is the module's mode when its optimizer steps."""
         if (probe := self._probes.get(module)) is None:
             return Forward.UNKNOWN
+        seen = max(probe.seen.values()) if in_eval else probe.seen[True]
         controls = [self._probes[control] for control in self._controls if control in self._probes]
-        blind = controls and all(control.seen is Forward.NEVER_RAN for control in controls)
-        return Forward.UNKNOWN if blind and probe.seen is Forward.NEVER_RAN else probe.seen
+        blind = controls and all(max(c.seen.values()) is Forward.NEVER_RAN for c in controls)
+        return Forward.UNKNOWN if blind and seen is Forward.NEVER_RAN else seen
 
     def autocast(self) -> torch.dtype | None:
         return next((probe.autocast for probe in self._probes.values() if probe.autocast), None)
@@ -70,7 +94,7 @@ class ForwardWatch:
         for module, handle in self._handles.items():
             # Taking a hook out of compiled code recompiles it. Left in, it does nothing there.
             if not _was_traced(module):
-                handle.remove()
+                _detach(module, handle)
         self._probes, self._handles = {}, {}
 
     def _untouchable(self) -> set[int]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ckpt_callbacks._live.inventory import Entry
@@ -30,7 +30,8 @@ class Trace:
     looks: int = 0
     present: int = 0
     frozen_looks: int = 0  # requires_grad was off at the step
-    renewed: bool = False  # while frozen, it got a gradient that it did not have before
+    renewed: bool = False  # while frozen, its gradient was written to
+    until_present: bool = False  # followed only until it has a gradient again
     in_eval: bool = False
     arrivals: int = 0  # in backward
     size: float = 0.0
@@ -52,6 +53,10 @@ class GradientWatch:
         self._looked_before_check: set[Stepper] = set()
         self._regular: set[Stepper] = set()
         self._frozen_gradients: dict[Entry, tuple[Tensor, int]] = {}
+        # Modules that get fresh gradients although their flags are off when they are stepped.
+        self.toggled: set[nn.Module] = set()
+        self._had_gradient: set[Entry] = set()
+        self._resting: set[Entry] = set()
         self._handles: list[RemovableHandle] = []
 
     def follow(
@@ -70,7 +75,7 @@ class GradientWatch:
         for entry in suspects:
             self._suspects.setdefault(owners.get(entry), []).append(entry)
             trace, tensor = self._traces[entry], entry.shard.tensor
-            trace.followed = True
+            trace.followed, trace.until_present = True, entry in self._resting
             if entry.shard.reports_arrival and tensor.requires_grad and tensor.is_leaf:
                 trace.hooked = True
                 hook = partial(self._arrived, entry, trace)
@@ -88,6 +93,8 @@ class GradientWatch:
                 self._looked_before_check.add(stepper)
         elif self._suspects:
             self._look([*self._suspects.get(stepper, ()), *self._suspects.get(None, ())])
+        if self._resting and stepper in self._suspects:
+            self._suspects[stepper] = list(filter(self._is_still_suspect, self._suspects[stepper]))
 
     def collect(self) -> Mapping[Entry, Trace]:
         """End an interval, with one wait for the device."""
@@ -98,15 +105,25 @@ class GradientWatch:
         self._looked.clear()
         unread = [size for t in traces.values() for size in (t.unread_size, t.unread_arrival_size)]
         sizes = iter(to_floats(unread))
-        for trace in traces.values():
+        for entry, trace in traces.items():
             trace.size = next(sizes)
             trace.arrival_size = max(trace.arrival_size, next(sizes))
+            if trace.renewed and trace.size:
+                self.toggled.add(entry.module)
+        self._had_gradient = {e for e, t in traces.items() if t.size or e in self._had_gradient}
+        self._resting = {entry for entry in self._had_gradient if not traces[entry].present}
         return traces
 
     def close(self) -> None:
         while self._handles:
             self._handles.pop().remove()
         self._suspects = {}
+
+    def _is_still_suspect(self, entry: Entry) -> bool:
+        """Under layer drop or routing, one gradient is enough to clear a tensor."""
+        trace = self._traces[entry]
+        trace.followed = not (trace.until_present and trace.present)
+        return trace.followed
 
     def _everything_in(self, stepper: Stepper) -> list[Entry]:
         entries = list(self._unheld)
@@ -134,6 +151,8 @@ class GradientWatch:
                 earlier, version = self._frozen_gradients.get(entry, (gradient, gradient._version))
                 trace.renewed |= earlier is not gradient or version != gradient._version
                 self._frozen_gradients[entry] = gradient, gradient._version
+                if earlier is not gradient and entry.shard.tensor.grad is gradient:
+                    self.toggled.add(entry.module)
         for trace, size in zip(traces, largest_magnitudes(gradients), strict=True):
             trace.unread_size = _larger(trace.unread_size, size)
 

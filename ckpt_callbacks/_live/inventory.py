@@ -175,7 +175,7 @@ class _Walk:
                 dtype=dtype,
                 kind="",
                 is_buffer=is_buffer,
-                beside_statistics=module._buffers.get("running_mean") is not None,
+                beside_statistics=isinstance(getattr(module, "running_mean", None), Tensor),
                 unregistered=unregistered,
                 bypassed=self._is_bypassed(path),
             )

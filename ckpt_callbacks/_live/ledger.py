@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Set
 
 from ckpt_callbacks._diff.figures import Total
@@ -16,6 +17,7 @@ from ckpt_callbacks._rules.evidence import (
     TensorInfo,
     names_under,
 )
+from ckpt_callbacks._rules.membership import GRACE_STEPS
 
 _ABSENT = (Gradient.NONE, Gradient.DISCARDED, Gradient.ZERO)
 
@@ -24,16 +26,19 @@ class Ledger:
     def __init__(self, options: Options, *, managed: bool, resumed: bool) -> None:
         self._options, self._managed = options, managed
         self.resumed = resumed
-        self.has_learned = False
+        self._learners: set[str] = set()  # the tensors that show that training has an effect
         self.tensors: dict[str, TensorEvidence] = {}
-        self.learned_in_window: set[str] = (
-            set()
-        )  # moved with a gradient since the last logged check
+        # Moved with a gradient since the last logged check.
+        self.learned_in_window: set[str] = set()
         self._age = 0
         self._opening = False
         self._infos: tuple[TensorInfo, ...] = ()
         self._expected: dict[str, list[str]] = {}
         self._critical: dict[str, list[str]] = {}
+
+    @property
+    def has_learned(self) -> bool:
+        return bool(self._learners)
 
     def update(
         self, sighting: Sighting, *, step: int, final: bool, progress: float | None, said: Set[Said]
@@ -49,7 +54,8 @@ class Ledger:
                 continue
             tensor = earlier.get(info.name)
             if tensor is None or seen.new or tensor.trainable != bool(seen.trainable):
-                tensor = TensorEvidence(info)
+                learned = not seen.trainable and info.name in self._learners
+                tensor = TensorEvidence(info, has_learned=learned)
             self.tensors[info.name], tensor.info = tensor, info
             if seen.trainable or seen.moved or tensor.moved or seen.new or seen.leftover_steps:
                 _describe(tensor, seen)
@@ -57,6 +63,7 @@ class Ledger:
             if seen.measured:
                 _measure(tensor, seen, totals.tolist())
                 self._advance(tensor, seen, real_steps)
+        self._note_learners(bool(run.has_optimizer))
         if sighting.infos is not self._infos:
             self._match_components(sighting.infos)
         return RunEvidence(
@@ -100,8 +107,15 @@ class Ledger:
         tensor.learning = bool(seen.moved and (seen.size > 0 or not decaying))
         tensor.own_steps += own_steps
         tensor.forward = Forward(max(tensor.forward, int(seen.forward)))
+        tensor.highest_gradient = max(
+            tensor.highest_gradient, seen.size if seen.size < math.inf else 0
+        )
+        if seen.reverted and self._age <= GRACE_STEPS:
+            tensor.has_learned = False
+            self._learners.discard(tensor.name)
+            tensor.idle_steps = tensor.waited_steps = self._age - real_steps
         if tensor.learning:
-            tensor.has_learned = self.has_learned = True
+            tensor.has_learned = True
             tensor.forward = Forward.UNKNOWN
             if tensor.gradient is not Gradient.NONE:
                 self.learned_in_window.add(tensor.name)
@@ -115,6 +129,16 @@ class Ledger:
             tensor.idle_steps, own_steps = 0, min(own_steps, 1)
         tensor.idle_steps += own_steps
         tensor.waited_steps += real_steps
+
+    def _note_learners(self, has_optimizer: bool) -> None:
+        """An averaged copy or a renormalised embedding moves too, and is no sign of training."""
+        trainable = [tensor for tensor in self.tensors.values() if tensor.trainable]
+        moving = [tensor for tensor in trainable if tensor.learning]
+        if has_optimizer and 2 * len(moving) <= len(trainable):
+            moving = [
+                t for t in moving if (t.own_steps if t.held else t.gradient is not Gradient.NONE)
+            ]
+        self._learners.update(tensor.name for tensor in moving)
 
     def _match_components(self, infos: tuple[TensorInfo, ...]) -> None:
         self._infos, parameters = infos, [info for info in infos if not info.is_buffer]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Set
+from itertools import islice
 
 import numpy as np
 import torch
@@ -22,10 +23,12 @@ from ckpt_callbacks._live.replicas import Replicas
 from ckpt_callbacks._live.reverts import RevertWatch
 from ckpt_callbacks._live.sighting import RunSighting, Sighting, TensorSighting
 from ckpt_callbacks._live.snapshots import Reading, Snapshots
-from ckpt_callbacks._rules.evidence import TensorInfo, names_under
+from ckpt_callbacks._rules.evidence import LONG_PATIENCE_FACTOR, TensorInfo, names_under
 
 _IGNORED, _UNWATCHED = TensorSighting(ignored=True), TensorSighting()
 _NO_TRACE = Trace()
+# After the first steps, this many tensors are enough to show that a whole model is put back.
+_SPOT_CHECKS = 8
 
 
 class Observer:
@@ -61,7 +64,7 @@ class Observer:
         values = self._values()
         readings = self._snapshots.check(values, guarded, refresh)
         for entry in self._reverts.reverted(values) & readings.keys():
-            readings[entry] = readings[entry]._replace(moved=False)
+            readings[entry] = readings[entry]._replace(moved=False, reverted=True)
         replicated = self._replicas.among(self._trainable) if between_ranks else set()
 
         tensors, totals = [], np.zeros((len(entries), len(Total)))
@@ -102,9 +105,11 @@ class Observer:
                 self._snapshots.check(self._values(), self._guarded_entries, refresh=False)
 
     def _before_step(self) -> None:
-        early = self._clock.real_steps < 2 * self._options.patience_steps
-        if self.gradients.check_is_next and (early or self._reverts.suspects):
-            self._reverts.before_step(self._trainable if early else self._reverts.suspects)
+        if self.gradients.check_is_next:
+            early = self._clock.real_steps < 2 * self._options.patience_steps
+            most = None if early or self._reverts.found else _SPOT_CHECKS
+            entries = (e for e in self._inventory.entries.values() if e in self._trainable)
+            self._reverts.before_step(islice(entries, most))
 
     def _current_versions(self) -> list[int]:
         entries = self._inventory.entries.values()
@@ -145,10 +150,15 @@ class Observer:
         # GANs toggle the flag, so what counts is its state at the tensor's own step.
         if trace.looks:
             flag_was_on = trace.frozen_looks < trace.looks
-            return flag_was_on or (trace.renewed and trace.size > 0)
+            return flag_was_on or (trace.present > 0 and entry.module in self.gradients.toggled)
         if (group := self._holding.groups.get(entry)) is None or entry not in self._trainable:
             return False
-        return self._clock.real_steps - group.stepper.last_real_step < self._options.patience_steps
+        patience = self._options.patience_steps
+        if not group.stepper.last_real_step and self._options.expect_update.matches(
+            entry.info.name
+        ):
+            patience *= LONG_PATIENCE_FACTOR  # its turn may be yet to come
+        return self._clock.real_steps - group.stepper.last_real_step < patience
 
     def _guarded(self, frozen: list[Entry]) -> set[Entry]:
         """The frozen tensors that are worth a fingerprint. The others are never read."""
@@ -174,6 +184,7 @@ class Observer:
         elif group is None or mastered:
             looks = real_steps
         leftover = trace.followed and trace.frozen_looks == trace.present == trace.looks
+        in_eval = trace.in_eval if trace.looks else not entry.module.training
         sighting = TensorSighting(
             trainable=entry in self._trainable,
             expect_frozen=entry.info.name in self._expect_frozen,
@@ -182,6 +193,7 @@ class Observer:
             measured=reading is not None and reading.totals is not None,
             estimated=reading is not None and not reading.exact,
             moved=reading is not None and reading.moved,
+            reverted=reading is not None and reading.reverted,
             followed=trace.followed,
             hooked=trace.hooked,
             out_of_sight=entry.shard.under_engine,
@@ -191,8 +203,8 @@ class Observer:
             arrivals=trace.arrivals,
             arrival_size=trace.arrival_size,
             leftover_steps=trace.looks if leftover else 0,
-            in_eval=trace.in_eval if trace.looks else not entry.module.training,
-            forward=self._forwards.seen(entry.module),
+            in_eval=in_eval,
+            forward=self._forwards.seen(entry.module, in_eval),
             replicated=replicated and group is not None,
         )
         if group is None or self._clock.counts_batches:

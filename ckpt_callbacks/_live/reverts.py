@@ -1,63 +1,51 @@
 """Notice steps that are undone after the monitor has looked, such as at the next batch's start.
 
-At a check such a tensor seems to have moved, by one step. A few of its values, read just before
-that step, show that each step starts from the same place.
+At a check such a tensor seems to have moved, by one step. A checksum taken just before that step
+shows that each step starts from the same place.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
 from ckpt_callbacks._live.inventory import Entry
+from ckpt_callbacks._live.scalars import to_floats
 
-_SAMPLED_VALUES = 16
+_SAMPLED_VALUES = 2048
+_WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class RevertWatch:
     def __init__(self) -> None:
-        self._before_step: list[tuple[list[Entry], Tensor]] = []
-        self._undone_would_be: dict[Entry, bytes] = {}
-        self.suspects: set[Entry] = set()  # those found at the latest check
+        self._before_step: dict[Entry, Tensor] = {}
+        self._if_undone: dict[Entry, float] = {}
+        self.found = False  # at the latest check
 
     def before_step(self, entries: Iterable[Entry]) -> None:
         """Call before the step that a check follows. It does not wait for the device."""
         if not self._before_step:
-            self._before_step = _samples(
-                {e: t for e in entries if (t := e.shard.values()) is not None}
-            )
+            self._before_step = _checksums({entry: entry.shard.values() for entry in entries})
 
     def reverted(self, values: Mapping[Entry, Tensor]) -> set[Entry]:
         """The tensors whose step before the previous check has since been undone."""
-        before, self._before_step = _on_host(self._before_step), []
-        after = _on_host(_samples({entry: values[entry] for entry in before if entry in values}))
-        self.suspects = {
-            e for e, sample in before.items() if self._undone_would_be.get(e) == sample
-        }
-        self._undone_would_be = {
-            e: sample for e, sample in before.items() if after.get(e) != sample
-        }
-        return self.suspects
+        before, self._before_step = self._before_step, {}
+        after = _checksums({entry: values.get(entry) for entry in before})
+        sums = to_floats([total for entry in after for total in (before[entry], after[entry])])
+        starts, ends = (dict(zip(after, sums[side::2], strict=True)) for side in (0, 1))
+        reverted = {entry for entry in after if self._if_undone.get(entry) == starts[entry]}
+        self._if_undone = {entry: starts[entry] for entry in after if starts[entry] != ends[entry]}
+        self.found = bool(reverted)
+        return reverted
 
 
-def _samples(values: Mapping[Entry, Tensor]) -> list[tuple[list[Entry], Tensor]]:
-    batches: dict[tuple[object, ...], dict[Entry, Tensor]] = defaultdict(dict)
+def _checksums(values: Mapping[Entry, Tensor | None]) -> dict[Entry, Tensor]:
+    """The sum of a spread of the values' bits, which one rounding step is enough to change."""
+    checksums = {}
     for entry, tensor in values.items():
-        if tensor.numel() and tensor.is_contiguous():
-            sample = tensor.view(-1)[:_SAMPLED_VALUES]
-            batches[tensor.device, tensor.dtype, sample.numel()][entry] = sample
-    return [
-        (list(batch), torch.stack(list(batch.values())).view(torch.uint8))
-        for batch in batches.values()
-    ]
-
-
-def _on_host(batches: list[tuple[list[Entry], Tensor]]) -> dict[Entry, bytes]:
-    return {
-        entry: row.tobytes()
-        for entries, rows in batches
-        for entry, row in zip(entries, rows.cpu().numpy(), strict=True)
-    }
+        if tensor is not None and tensor.is_contiguous() and tensor.itemsize in _WORDS:
+            spread = tensor.view(-1)[:: tensor.numel() // _SAMPLED_VALUES | 1]
+            checksums[entry] = spread.view(_WORDS[tensor.itemsize]).sum()
+    return checksums

@@ -23,10 +23,10 @@ class Schedule:
         self.step += steps
         if steps:
             return self.step >= self.next_check or skipped_steps in (SKIPS_TO_WARN, SKIPS_TO_STOP)
-        never_stepped = self.step == self.first_step
-        return stalled_batches == STALL_BATCHES or (
-            never_stepped and stalled_batches == self._patience
-        )
+        if self.step == self.first_step and stalled_batches == self._patience:
+            return True
+        # The first of the two is the baseline from which the second sees that nothing moves.
+        return stalled_batches in (STALL_BATCHES // 2, STALL_BATCHES)
 
     def plan(self, steps_to_verdict: int | None, logged: bool) -> None:
         if logged:

@@ -20,6 +20,7 @@ class TensorSighting(NamedTuple):
     measured: float = 0  # its row of totals is filled in
     estimated: float = 0
     moved: float = 0
+    reverted: float = 0  # what seemed movement at the previous check was undone afterwards
 
     held: float = 0
     mastered: float = 0

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
@@ -100,7 +101,7 @@ class SkipDetector:
 
     def _keep_one_sentinel(self) -> None:
         # An overflow spreads towards the input, where backward arrives last.
-        arrived = list(reversed(self._arrivals))
+        arrived = [parameter for parameter in reversed(self._arrivals) if parameter.requires_grad]
         small = [parameter for parameter in arrived if parameter.numel() <= _SENTINEL_VALUES]
         self._hook(small[:1] or sorted(arrived, key=Tensor.numel)[:1], watching_all=False)
 
@@ -112,7 +113,10 @@ class SkipDetector:
 
     def _arrived(self, parameter: Tensor) -> None:
         if (gradient := parameter.grad) is not None:
-            self._arrivals[parameter] = _local(gradient).data.sum().real
+            values = _local(gradient).data
+            # A sum in half precision would overflow on finite values.
+            wide = torch.float32 if values.itemsize < 4 else None
+            self._arrivals[parameter] = values.sum(dtype=wide).real
 
 
 def _local(gradient: Tensor | None) -> Tensor:

@@ -28,6 +28,7 @@ class Reading(NamedTuple):
     moved: bool  # since the previous check
     totals: Totals | None  # since the previous logged check; None for a guarded tensor
     exact: bool
+    reverted: bool = False  # its last step was undone afterwards
 
 
 @dataclass(slots=True)

@@ -11,7 +11,7 @@ from ckpt_callbacks._rules.finding import Finding
 
 @dataclass(frozen=True, kw_only=True)
 class _Contents(Record):
-    values: int  # type: ignore[assignment]  # the JSON key hides Mapping.values
+    values: int
     bytes: int
     nonfinite: int
     nans: int

@@ -11,6 +11,14 @@ from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence
 ADAPTER_KINDS = ("lora_a", "lora_b")
 _HALF_PRECISION = ("bfloat16", "float16")
 _NOISE_RATIO = 1e-4
+_CONVERGED_RATIO = 1e-3
+# What a bias's weight is called: plain, pruned or normalised, and parametrised.
+_SIBLINGS = (
+    "weight",
+    "weight_orig",
+    "weight_v",
+    *(f"parametrizations.weight.original{i}" for i in ("", 1)),
+)
 
 
 class Cause(Enum):
@@ -41,7 +49,7 @@ def idle_by_cause(run: RunEvidence) -> Idle:
 
 def cause_of(tensor: TensorEvidence, run: RunEvidence) -> Cause | None:
     """Why a tensor is not learning, or None when it is, should not, or cannot be judged yet."""
-    if not (tensor.trainable and tensor.checked):
+    if not (tensor.trainable and tensor.checked and tensor.info.values):
         return None
     if tensor.learning or tensor.expect_frozen or tensor.nonfinite:
         return None
@@ -66,7 +74,8 @@ def cause_of(tensor: TensorEvidence, run: RunEvidence) -> Cause | None:
     if rounds_away(tensor, tensor.rate):
         # A schedule's tail and a converged run both end here, in good health.
         return None if tensor.has_learned or tensor.mastered else Cause.FAINT
-    return Cause.UNEXPLAINED
+    converged = tensor.gradient_size < _CONVERGED_RATIO * tensor.highest_gradient
+    return None if converged and tensor.has_learned else Cause.UNEXPLAINED
 
 
 def _cause_outside_the_optimizer(tensor: TensorEvidence) -> Cause | None:
@@ -82,8 +91,8 @@ def is_noise(tensor: TensorEvidence, run: RunEvidence) -> bool:
     """A bias that cannot affect the loss, such as a key bias or one before BatchNorm."""
     if not tensor.name.endswith("bias"):
         return False
-    weight = run.tensors.get(tensor.name.removesuffix("bias") + "weight")
-    return weight is not None and tensor.gradient_size < _NOISE_RATIO * weight.gradient_size
+    siblings = (run.tensors.get(tensor.name.removesuffix("bias") + name) for name in _SIBLINGS)
+    return any(tensor.gradient_size < _NOISE_RATIO * w.gradient_size for w in siblings if w)
 
 
 def is_half_precision(tensor: TensorEvidence) -> bool:

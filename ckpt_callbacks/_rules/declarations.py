@@ -14,8 +14,8 @@ EXPECTED_UPDATE = Rule(
     name="expected-update",
     summary="Nothing under an expect_update pattern learns.",
     level=(
-        "error: at start if all of it is frozen, else at patience_steps. Warning when it stops "
-        "after having learned"
+        "error: at start if all of it is frozen, else at patience_steps, or five times that if "
+        "its optimizer has yet to step. Warning when it stops after having learned"
     ),
     meaning=(
         "You named a component that the run exists to train, and none of its tensors is "
@@ -80,7 +80,10 @@ def critical_components(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
 def _severity(tensors: list[TensorEvidence], run: RunEvidence) -> Severity | None:
     trainable = [tensor for tensor in tensors if tensor.trainable]
     if not trainable:
-        return "error" if tensors and not run.age else None
+        # In between, a loop that toggles the flag has not yet shown that it does.
+        if not tensors or 0 < run.age < run.patience:
+            return None
+        return "warning" if any(tensor.has_learned for tensor in tensors) else "error"
     if not all(_is_overdue(tensor, run) for tensor in trainable):
         return None
     proven = all(tensor.waited_steps >= run.patience for tensor in trainable)
@@ -93,7 +96,9 @@ def _is_overdue(tensor: TensorEvidence, run: RunEvidence) -> bool:
     cause = cause_of(tensor, run)
     if tensor.has_learned and cause in (None, Cause.ZERO_RATE):
         return False
-    if cause in (Cause.LEFT_OUT, Cause.UNSTEPPED):
+    if cause is Cause.UNSTEPPED:  # a generator may step once in dozens of batches
+        return tensor.waited_steps >= (run.patience if run.final else run.long_patience)
+    if cause is Cause.LEFT_OUT:
         return tensor.waited_steps >= run.patience
     if cause is Cause.ZERO_RATE:
         return tensor.waited_steps >= run.patience and not tensor.scheduled

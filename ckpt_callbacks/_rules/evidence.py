@@ -13,6 +13,7 @@ from ckpt_callbacks._rules.finding import Rule, Severity
 # The gap between 1.0 and the next value that each dtype can hold.
 EPSILON = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float64": 2.0**-52, "complex128": 2.0**-52}
 _FLOAT32_EPSILON = 2.0**-23
+LONG_PATIENCE_FACTOR = 5
 
 # A (rule, severity, tensor name) that has been reported. The name is "" for the run as a whole.
 Said = tuple[str, str, str]
@@ -83,6 +84,7 @@ class TensorEvidence:
 
     gradient: Gradient = Gradient.UNSURE
     gradient_size: float = 0.0  # the largest magnitude
+    highest_gradient: float = 0.0
     forward: Forward = Forward.UNKNOWN
     update_per_rate: float = 0.0  # a typical value's step, divided by the rate
 
@@ -145,7 +147,7 @@ class RunEvidence:
 
     @property
     def long_patience(self) -> int:
-        return 5 * self.patience
+        return LONG_PATIENCE_FACTOR * self.patience
 
     def has_said(self, rule: Rule, severity: Severity, name: str = "") -> bool:
         """A cause is reported again only when it has grown into an error."""

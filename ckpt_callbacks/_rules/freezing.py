@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from ckpt_callbacks._diff.text import counted
 from ckpt_callbacks._rules.causes import ADAPTER_KINDS, Idle
 from ckpt_callbacks._rules.evidence import RunEvidence
-from ckpt_callbacks._rules.finding import Finding, Rule
+from ckpt_callbacks._rules.finding import Finding, Rule, Severity
 from ckpt_callbacks._rules.phrases import about, switch_off
 
 NOTHING_TRAINABLE = Rule(
     name="nothing-trainable",
     summary="No parameter requires a gradient, or the model has adapters and all are frozen.",
-    level="error at start; warning when only the adapters are frozen",
+    level="error at start; warning when only the adapters are frozen, or after the run has learned",
     meaning=(
         "With enable_input_require_grads() or gradient checkpointing, backward still runs on a "
         "wholly frozen model, so nothing else complains. peft loads adapters frozen by default."
@@ -66,19 +66,21 @@ _UNFREEZE_ADAPTERS = "load the adapter with is_trainable=True, or call model.set
 
 
 def nothing_trainable(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
-    if run.age:
+    # In between, a loop that toggles the flags has not yet shown that it does.
+    if 0 < run.age < run.patience:
         return
+    severity: Severity = "warning" if run.has_learned else "error"
     parameters = [tensor for tensor in run.tensors.values() if not tensor.info.is_buffer]
     adapters = [t for t in parameters if t.info.kind in ADAPTER_KINDS and not t.expect_frozen]
     if not (run.trainable or run.outsiders):
-        if not run.has_said(NOTHING_TRAINABLE, "error"):
+        if not run.has_said(NOTHING_TRAINABLE, severity):
             fix = (
                 _UNFREEZE_ADAPTERS
                 if adapters
                 else "call requires_grad_(True) on what should learn."
             )
             yield NOTHING_TRAINABLE.finding(
-                "error",
+                severity,
                 [tensor.name for tensor in adapters or parameters],
                 f"None of the model's {counted(len(parameters), 'parameter tensor')} requires a "
                 f"gradient{', not even its adapters' if adapters else ''}.",
@@ -87,7 +89,7 @@ def nothing_trainable(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
             )
         return
     tensors = run.unsaid(NOTHING_TRAINABLE, "warning", adapters)
-    if tensors and not any(tensor.trainable for tensor in adapters):
+    if tensors and not any(tensor.trainable or tensor.has_learned for tensor in adapters):
         fix = f'{_UNFREEZE_ADAPTERS} If they should stay fixed, pass expect_frozen=["lora_*"].'
         claim = "[is|are] frozen, and the model has no other adapter"
         yield about(NOTHING_TRAINABLE, "warning", tensors, run, claim, fix, noun="adapter tensor")

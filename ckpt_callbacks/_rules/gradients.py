@@ -65,7 +65,7 @@ _FORWARD_ADVICE = {
         "or call model.enable_input_require_grads().",
     ),
     Forward.NEVER_RAN: (
-        "The module never ran",
+        "The module never ran in training",
         "call the module in the forward pass, or remove it.",
     ),
     Forward.UNKNOWN: (
@@ -94,7 +94,9 @@ def no_gradient(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
         groups.setdefault((severity, advice), []).append(tensor)
     for (severity, (seen, fix)), group in groups.items():
         if tensors := run.unsaid(NO_GRADIENT, severity, group):
-            option = way_out(NO_GRADIENT, tensors, run)
+            option = way_out(NO_GRADIENT, tensors, run, for_good=severity == "error")
+            if len(tensors) == len(run.trainable):
+                fix += " Also check that backward() runs: a training_step must return its loss."
             yield about(
                 NO_GRADIENT,
                 severity,
@@ -118,7 +120,9 @@ def _fatally_cut_off(tensors: list[TensorEvidence], run: RunEvidence) -> set[str
     if 2 * sum(tensor.info.values for tensor in cut_off) > model_values:
         return {tensor.name for tensor in cut_off}
     adapters = [tensor for tensor in run.trainable if tensor.info.kind in ADAPTER_KINDS]
-    if all(t.gradient is Gradient.NONE and not t.has_learned for t in adapters):
+    # Beside a whole other network that learns, idle adapters belong to a teacher.
+    student = 3 * sum(t.info.values for t in run.trainable if t.has_learned) > model_values
+    if not student and all(t.gradient is Gradient.NONE and not t.has_learned for t in adapters):
         ran = [t for t in proven if t.forward >= Forward.RAN_WITHOUT_GRADIENTS]
         if any(tensor.info.kind in ADAPTER_KINDS for tensor in ran):
             return {tensor.name for tensor in ran}

@@ -116,7 +116,7 @@ def _findings(
 
 
 def _otherwise(rule: Rule, tensors: list[TensorEvidence], run: RunEvidence) -> str:
-    option = way_out(rule, tensors, run)
+    option = way_out(rule, tensors, run, for_good=True)
     return f"If they should stay fixed, call requires_grad_(False) on them or pass {option}."
 
 

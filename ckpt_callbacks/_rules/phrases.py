@@ -38,16 +38,16 @@ def switch_off(rule: Rule) -> str:
     return f'severity={{"{rule.name}":"off"}}'
 
 
-def way_out(rule: Rule, tensors: Sequence[TensorEvidence], run: RunEvidence) -> str:
-    """The option to paste when these tensors are meant to stay as they are."""
-    # expect_frozen would go on to object to weight decay, or to running statistics.
-    changes = any(tensor.moved or tensor.info.beside_statistics for tensor in tensors)
+def way_out(
+    rule: Rule, tensors: Sequence[TensorEvidence], run: RunEvidence, for_good: bool = False
+) -> str:
+    """The option to paste when these tensors are idle on purpose, ``for_good`` or for a while."""
     patterns = _covering_patterns([tensor.name for tensor in tensors], run)
     if patterns is None:
         return switch_off(rule)
-    return (
-        f"{'ignore' if changes else 'expect_frozen'}={json.dumps(patterns, separators=(',', ':'))}"
-    )
+    # expect_frozen would go on to object to a late start, weight decay or running statistics.
+    fixed = for_good and not any(t.moved or t.info.beside_statistics for t in tensors)
+    return f"{'expect_frozen' if fixed else 'ignore'}={json.dumps(patterns, separators=(',', ':'))}"
 
 
 def _covering_patterns(names: list[str], run: RunEvidence) -> list[str] | None:

@@ -68,7 +68,7 @@ def never_stepped(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
         if tensors and not run.has_learned:
             yield from _nothing_stepped(run, [tensor.name for tensor in tensors])
         return
-    if run.stalled_batches >= STALL_BATCHES and not any(t.learning for t in run.trainable):
+    if run.stalled_batches >= STALL_BATCHES and not any(t.moved for t in run.trainable):
         yield from _nothing_stepped(run, [tensor.name for tensor in run.trainable])
         return
     short_run = run.final and run.age >= _STEPS_IN_A_ROUND
@@ -86,7 +86,8 @@ def never_stepped(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
             due,
             run,
             f"[is|are] in an optimizer that did not step while the others took {steps}",
-            f"call step() on it too. If it waits on purpose, pass {switch_off(NEVER_STEPPED)}.",
+            "call step() on it too. Under a gradient scaler, also check its gradients for NaN. If "
+            f"it waits on purpose, pass {switch_off(NEVER_STEPPED)}.",
         )
 
 

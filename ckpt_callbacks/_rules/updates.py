@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ckpt_callbacks._diff.text import counted
-from ckpt_callbacks._rules.causes import Cause, Idle, main_cause
+from ckpt_callbacks._rules.causes import Cause, Idle, cause_of, main_cause
 from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence
 from ckpt_callbacks._rules.finding import Finding, Rule
 from ckpt_callbacks._rules.phrases import about, switch_off, way_out
@@ -60,12 +60,14 @@ def not_updating(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
             run,
             f"With a learning rate of {rate:.1e} and gradients of at most {size:.1e}, an update "
             "is too small to change a value.",
-            "raise the learning rate, or find out why the gradient vanishes.",
+            "the warm-up is not advancing; call scheduler.step() after every optimizer step."
+            if all(tensor.warming_up for tensor in tensors)
+            else "raise the learning rate, or find out why the gradient vanishes.",
         )
 
 
 def _stays_faint(tensor: TensorEvidence, run: RunEvidence) -> bool:
-    if tensor.rate_rising or tensor.warming_up:
+    if tensor.rate_rising:
         return False
     # Gradients behind a zero-initialised gate start faint and grow, so they get more time.
     rate_at_fault = tensor.rate < 2 * tensor.resolution
@@ -103,5 +105,5 @@ def nothing_learning(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
 def _is_excused(tensor: TensorEvidence, run: RunEvidence) -> bool:
     unseen = not tensor.checked or tensor.nonfinite > 0 or tensor.waited_steps < run.patience
     held_back = tensor.rate == 0 and run.zero_rate_steps > 0 and (tensor.scheduled or run.resumed)
-    warming_up = tensor.warming_up and tensor.gradient is Gradient.PRESENT
+    warming_up = tensor.warming_up and cause_of(tensor, run) in (Cause.FAINT, Cause.ROUNDED)
     return unseen or held_back or warming_up or tensor.rate_rising or tensor.line_search

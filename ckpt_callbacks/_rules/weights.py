@@ -47,7 +47,7 @@ def non_finite(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
         return
     fix = "lower the learning rate or clip the gradients, and check the inputs and the loss for NaN"
     if any(tensor.info.dtype == "float16" for tensor in tensors):
-        fix = "keep the weights in float32 under autocast, since Adam's eps rounds to 0 in float16"
+        fix += ". With Adam, keep the weights in float32: its eps rounds to 0 in float16"
     count = counted(sum(tensor.nonfinite for tensor in tensors), "new NaN or Inf value")
     fix = f"{fix}. Resume from a checkpoint made before this step."
     yield about(NON_FINITE, "error", tensors, run, f"[holds|hold] {count}", fix, noun="tensor")

@@ -67,7 +67,21 @@ def test_a_model_pickled_mid_run_loads_without_this_package(watch):
     assert b"ckpt_callbacks" not in data
     x = torch.randn(3, 2)
     for clone in (pickle.loads(data)[0], copy.deepcopy(model)):
+        assert not clone.unused._forward_pre_hooks
         assert torch.equal(clone.unused(x), model.unused(x))
+    assert torch.equal(torch.jit.script(model.unused)(x), model.unused(x))
+
+
+def test_the_users_own_hooks_survive_a_copy_and_the_monitor(watch):
+    model = WithUnusedLayer()
+    model.unused.register_forward_pre_hook(lambda module, args: 0 * args[0])
+    optimizer = torch.optim.AdamW(model.parameters())
+    with watch(model, optimizer, severity={"no-gradient": "info"}) as monitor:
+        train(model, optimizer, monitor, 5)
+        clone = copy.deepcopy(model)
+    for layer in (clone.unused, model.unused):
+        assert (len(layer._forward_pre_hooks), vars(layer._forward_pre_hooks)) == (1, {})
+        assert torch.equal(layer(torch.ones(2)), layer.bias)
 
 
 def test_close_leaves_no_hook_behind(watch):

@@ -87,3 +87,13 @@ class Scenario(nn.Module):
         if type(self).schedule is Scenario.schedule:
             return None
         return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.schedule(step))
+
+
+class Long(Scenario):
+    steps = 110  # past the last rule's patience
+
+
+class Adapted(Scenario):
+    def build(self):
+        self.requires_grad_(False)
+        self.encoder[0] = Lora(self.encoder[0])

@@ -6,7 +6,9 @@ import pytest
 from ckpt_callbacks._rules.catalog import RULES, SECTIONS
 from tests.scenarios import bugs
 from tests.scenarios.bugs import BUGS
-from tests.scenarios.healthy import NOISY, QUIET, RarelyRoutedExperts
+from tests.scenarios.healthy import NOISY, QUIET
+from tests.scenarios.healthy.models import RarelyRoutedExperts
+from tests.scenarios.healthy.wasteful import TowerIdleOnTextOnlyBatches
 from tests.scenarios.runners import frameworks_for, run
 
 
@@ -77,7 +79,9 @@ def test_quiet_run_stays_quiet_under_other_options(scenario, options):
     assert run(scenario, **options).loud == []
 
 
-@pytest.mark.parametrize("scenario", [s for s in IN_PLAIN_TORCH if s is not bugs.AllFrozen])
+@pytest.mark.parametrize(
+    "scenario", [s for s in IN_PLAIN_TORCH if s is not bugs.freezing.AllFrozen]
+)
 def test_cause_is_reported_once_when_the_run_goes_on(scenario):
     longer = type(scenario.__name__, (scenario,), {"steps": scenario.steps + 100})
     findings = run(longer, bug=True, fail_on="never").findings
@@ -93,15 +97,15 @@ def test_cause_is_reported_once_when_the_run_goes_on(scenario):
 @pytest.mark.parametrize(
     "scenario",
     [
-        bugs.HeadLeftOut,
-        bugs.HeadReplaced,
-        bugs.AdaptersAddedLate,
-        bugs.PlainList,
-        bugs.MostOfTheModelDetached,
-        bugs.MultipliedByZero,
-        bugs.OneGradientDiscarded,
-        bugs.RateOfZero,
-        bugs.UpdatesRoundAway,
+        bugs.membership.HeadLeftOut,
+        bugs.membership.HeadReplaced,
+        bugs.membership.AdaptersAddedLate,
+        bugs.membership.PlainList,
+        bugs.gradients.MostOfTheModelDetached,
+        bugs.gradients.MultipliedByZero,
+        bugs.gradients.OneGradientDiscarded,
+        bugs.stepping.RateOfZero,
+        bugs.updates.UpdatesRoundAway,
     ],
 )
 def test_the_option_in_the_fix_can_be_pasted(scenario):
@@ -109,6 +113,12 @@ def test_the_option_in_the_fix_can_be_pasted(scenario):
     option, value = re.search(r"pass (\w+)=(\[.*\]|\{.*\})", finding.fix).groups()
     assert f"{option}={value}" in str(finding)  # not broken across lines
     assert run(scenario, bug=True, **{option: ast.literal_eval(value)}).findings == []
+
+
+def test_the_advice_for_a_late_starter_does_not_stop_it_later():
+    [finding] = run(TowerIdleOnTextOnlyBatches).findings
+    assert finding.fix.endswith('pass ignore=["encoder"].')
+    assert run(TowerIdleOnTextOnlyBatches, ignore=["encoder"]).findings == []
 
 
 def test_rarely_routed_experts_are_mentioned():

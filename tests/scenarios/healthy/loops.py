@@ -1,81 +1,11 @@
-"""Runs that look odd and are fine. QUIET ones give no warning; NOISY ones never raise."""
-
-import copy
+"""Unusual optimizers, schedules and loops that must give no warning."""
 
 import torch
 from torch import nn
-from torch.nn.utils import prune
 
-from tests.scenarios.bugs import Adapted, UnderNoGrad
-from tests.scenarios.scenario import WIDTH, Scenario, mlp
-
-QUIET, NOISY = [], []
-
-
-def quiet(scenario):
-    QUIET.append(scenario)
-    return scenario
-
-
-def noisy(scenario):
-    NOISY.append(scenario)
-    return scenario
-
-
-class Long(Scenario):
-    steps = 110  # past the last rule's patience
-
-
-@quiet
-class FrozenBackboneInTheOptimizer(Long):
-    def build(self):
-        self.encoder.requires_grad_(False)
-
-
-@quiet
-class FrozenBackboneOutOfTheOptimizer(FrozenBackboneInTheOptimizer):
-    def optimizers(self):
-        return [self.adamw(self.head.parameters())]
-
-
-@quiet
-class LoraWithDecay(Adapted, Long):
-    pass
-
-
-@quiet
-class LoraWithoutDecay(Adapted, Long):
-    def optimizers(self):
-        return [self.adamw(self.parameters(), weight_decay=0.0)]
-
-
-@quiet
-class LoraForOneStep(Adapted):
-    steps = 1
-
-
-@quiet
-class LoraForThreeStepsFromRateZero(Adapted):
-    steps = 3
-
-    def schedule(self, step):
-        return step / 100
-
-
-@quiet
-class ChainOfZeroGates(Long):
-    def build(self):
-        self.chain = mlp(*[WIDTH] * 7)
-        for layer in self.chain[::2]:
-            nn.init.zeros_(layer.weight)
-
-    def features(self, x):
-        return x + self.chain(self.encoder(x))
-
-
-@quiet
-class ChainOfZeroGatesInAShortRun(ChainOfZeroGates):
-    steps = 5
+from tests.scenarios.healthy.groups import quiet
+from tests.scenarios.healthy.models import FrozenBackboneInTheOptimizer
+from tests.scenarios.scenario import WIDTH, Long, Scenario
 
 
 @quiet
@@ -162,15 +92,6 @@ class Gan(Long):
 
 
 @quiet
-class RarelyRoutedExperts(Long):
-    def build(self):
-        self.experts = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(4))
-
-    def features(self, x):
-        return self.experts[2 if self.batch % 45 == 0 else self.batch % 2](self.encoder(x))
-
-
-@quiet
 class AdafactorWithoutARate(Long):
     skip = ("transformers",)  # its scheduler needs a rate
 
@@ -178,78 +99,6 @@ class AdafactorWithoutARate(Long):
         from transformers import Adafactor
 
         return [Adafactor(self.parameters(), lr=None, warmup_init=True)]
-
-
-@quiet
-class LayerDrop(Scenario):
-    steps = 210
-
-    def build(self):
-        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(6))
-
-    def features(self, x):
-        x = self.encoder(x)
-        for layer in self.layers:
-            x = x + layer(x) if torch.rand(()) < 0.5 else x
-        return x
-
-
-@quiet
-class SparseEmbedding(Long):
-    skip = ("transformers",)  # it clips, which sparse gradients do not allow
-
-    def build(self):
-        self.table = nn.Embedding(5000, WIDTH, sparse=True)
-
-    def optimizers(self):
-        return [torch.optim.SGD(self.parameters(), 0.1)]
-
-    def features(self, x):
-        return self.encoder(x) + self.table(torch.randint(5000, (16,)))
-
-
-@quiet
-class NoiseGradients(Long):
-    def build(self):
-        self.encoder[1] = nn.BatchNorm1d(16)
-        self.key = nn.Linear(WIDTH, WIDTH)
-
-    def optimizers(self):
-        return [torch.optim.SGD(self.parameters(), self.lr)]
-
-    def features(self, x):
-        x = self.encoder(x)
-        return (x @ self.key(x).T).softmax(-1) @ x
-
-
-@quiet
-class TiedWeights(Long):
-    def build(self):
-        self.first, self.second = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.second.weight = self.first.weight
-
-    def features(self, x):
-        return self.second(self.first(self.encoder(x)))
-
-
-@quiet
-class LazyModule(Long):
-    skip = ("transformers",)  # it counts the parameters first
-
-    def build(self):
-        self.head = nn.LazyLinear(2)
-
-
-@quiet
-class EmaTeacher(Long):
-    flag = False
-
-    def build(self):
-        self.teacher = copy.deepcopy(self.encoder).requires_grad_(self.flag)
-
-    def after_step(self):
-        for mine, its in zip(self.encoder.parameters(), self.teacher.parameters(), strict=True):
-            its.data.lerp_(mine.data, 0.01)
 
 
 @quiet
@@ -290,17 +139,6 @@ class FlatMasterWeights(MasterWeights):
         self.zero_grad()
         optimizers[0].step()
         nn.utils.vector_to_parameters(master.detach().bfloat16(), self.parameters())
-
-
-@quiet
-class ParameterOwnedByTheLoss(Long):
-    def optimizers(self):
-        temperature = nn.Parameter(torch.zeros(()))
-        self.weigh = lambda loss: loss * temperature.exp() - temperature
-        return [self.adamw([*self.parameters(), temperature])]
-
-    def loss(self):
-        return self.weigh(super().loss())
 
 
 @quiet
@@ -409,115 +247,53 @@ class WeightAveraging(Long):
 
 
 @quiet
-class PruningMasks(Long):
-    def build(self):
-        prune.l1_unstructured(self.encoder[0], "weight", 0.9)
+class FlagsOnOnlyDuringBackward(Long):
+    """As in StyleGAN. The critic's last bias cancels out, so its gradient is exactly zero."""
+
+    def train_batch(self, optimizers, backward):
+        optimizers[0].zero_grad()
+        self.requires_grad_(True)
+        real, fake = self.head(self.encoder(torch.randn(2, 16, WIDTH)))
+        backward(fake.mean() - real.mean())
+        self.requires_grad_(False)
+        optimizers[0].step()
 
 
 @quiet
-class TeacherHiddenInAList(Long):
-    def build(self):
-        self.hidden = [mlp(WIDTH, WIDTH)]
-
-    def features(self, x):
-        with torch.no_grad():
-            x = self.hidden[0](x)
-        return self.encoder(x)
+class FlagOnOnlyUntilTheStep(Long):
+    def train_batch(self, optimizers, backward):
+        self.encoder.requires_grad_(True)
+        backward(self.loss())
+        optimizers[0].step()
+        optimizers[0].zero_grad()
+        self.encoder.requires_grad_(False)
 
 
 @quiet
-class MaskThatStartsWithInf(Long):
+class ConvergedAdam(Scenario):
+    steps, lr = 500, 0.05
+    skip = ("fabric", "transformers")  # long, and no different
+
     def build(self):
-        self.mask = nn.Parameter(torch.tensor([0.0] * (WIDTH - 1) + [-torch.inf]))
-
-    def features(self, x):
-        return (self.encoder(x) + self.mask).softmax(-1)
-
-
-@noisy
-class UnusedPooler(Long):
-    def build(self):
-        self.pooler = mlp(WIDTH, 64, 64)
-
-
-@noisy
-class LargeTeacherUnderNoGrad(UnderNoGrad, Long):
-    def build(self):
-        self.bug, self.encoder = True, mlp(WIDTH, 128, WIDTH)
-
-
-@noisy
-class PerceptualLossInEvalMode(Long):
-    def build(self):
-        self.vgg = mlp(WIDTH, 64, WIDTH)
+        self.encoder, self.x, self.y = nn.Identity(), torch.randn(64, WIDTH), torch.randn(64, 2)
 
     def optimizers(self):
-        return [self.adamw([*self.encoder.parameters(), *self.head.parameters()])]
+        return [torch.optim.Adam(self.parameters(), self.lr)]
 
-    def features(self, x):
-        return self.vgg.eval()(self.encoder(x))
-
-
-@noisy
-class DetachedTeacherInEvalMode(Long):
-    def features(self, x):
-        return self.encoder.eval()(x).detach()
+    def loss(self):
+        return (self.head(self.x) - self.y).square().mean()
 
 
-@noisy
-class DiscriminatorStartsLate(Gan):
-    def generators_turn(self):
-        return True
-
-    def critics_turn(self):
-        return self.batch > 70
-
-
-@noisy
-class LongPhases(Gan):
-    steps = 210
-
-    def generators_turn(self):
-        return self.batch // 60 % 2 == 0
-
-    def critics_turn(self):
-        return not self.generators_turn()
-
-
-@noisy
-class GradientCancelledOnPurpose(Long):
-    def after_backward(self):
-        self.head.weight.grad = None
-
-
-@noisy
-class AveragedCopyWithItsFlagOn(EmaTeacher):
-    flag = True
-
-
-@noisy
-class TowerIdleOnTextOnlyBatches(Long):
-    def features(self, x):
-        return self.encoder(x) if self.batch > 80 else x
-
-
-@noisy
-class Bf16NormWeights(Long):
-    lr = 1e-3
+@quiet
+class Fp16GradientsWhoseSumOverflows(Scenario):
+    steps, accumulate = 2, 60
+    skip = ("transformers",)  # it takes their norm
 
     def build(self):
-        self.encoder[1] = nn.LayerNorm(16)
-        self.bfloat16()
+        self.half()
 
+    def optimizers(self):
+        return [torch.optim.SGD(self.parameters(), 1e-6)]
 
-@noisy
-class PureBf16FineTuning(Bf16NormWeights):
-    lr = 1e-5
-
-
-@noisy
-class FirstEpochAtRateZero(Scenario):
-    steps = 160
-
-    def schedule(self, step):
-        return step // 120
+    def loss(self):
+        return 600 * sum(weight.float().sum() for weight in self.parameters())

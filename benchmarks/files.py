@@ -13,6 +13,7 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import json
+import mmap
 import os
 import resource
 import struct
@@ -36,7 +37,13 @@ def import_compare() -> Work:
 
 
 def import_compare_and_numba() -> Work:
-    importlib.import_module("numba")
+    import torch
+
+    from ckpt_callbacks._diff.measure import expect_work, measure
+
+    # numba imports most of itself only when the first loop is loaded.
+    expect_work(sys.maxsize)
+    measure([(torch.ones(1).bfloat16(),) * 2])
     return import_compare()
 
 
@@ -67,7 +74,7 @@ def import_weightscope() -> Work:
 
 def import_reading() -> Work:
     def work(a: Path, b: Path) -> float:
-        buffer = bytearray(4 * MIB)
+        buffer = mmap.mmap(-1, 4 * MIB)  # aligned, which some CPUs copy much faster
         for folder in (a, b):
             with (folder / FILE_NAME).open("rb", buffering=0) as file:
                 while file.readinto(buffer):

@@ -144,7 +144,7 @@ def billion():
     del warm_up
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = memory_mib("VmRSS")
-    best = min(run.watch(severity={"not-updating": "off"}).checks(2))
+    best = min(run.watch(severity={"not-updating": "off", "precision-loss": "off"}).checks(2))
     report, used = run.monitor.report, memory_mib("VmHWM") - before
     estimated = sum(not tensor.exact for tensor in report.tensors.values())
     print(f"{report.summary['values']:,} bf16 values with the default budget of 1,024 MiB")

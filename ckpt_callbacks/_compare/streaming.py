@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import threading
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from itertools import cycle
 
 import numpy as np
 import torch
@@ -21,8 +22,10 @@ Pair = tuple[AnyTensor, AnyTensor]
 #: Called with the share of the work that is done.
 Progress = Callable[[float], None]
 
-_BUFFER_BYTES = 8 << 20
+_BUFFER_BYTES = 4 << 20
 _ALIGNMENT = 64
+# torch has threads of its own, so without numba a second worker only keeps the reading going.
+_MOST_WORKERS, _MOST_WORKERS_WITH_TORCH = 6, 2
 
 
 def measure_pairs(
@@ -34,11 +37,11 @@ def measure_pairs(
         return measure(in_memory, threshold)
     pairs = [(_plain(before), _plain(after)) for before, after in pairs]
     total = sum(count(after) for _, after in pairs)
-    expect_work(total)
+    most = _MOST_WORKERS if expect_work(total) else _MOST_WORKERS_WITH_TORCH
     rows, owners, done = [np.zeros((0, len(Total)))], [], 0
-    with closing(_read_ahead(pairs)) as batches:
-        for batch, values in batches:
-            rows.append(measure(values, threshold))
+    with closing(_measured(pairs, threshold, min(most, torch.get_num_threads()))) as batches:
+        for batch, totals in batches:
+            rows.append(totals)
             owners += [piece.owner for piece in batch]
             done += sum(piece.stop - piece.start for piece in batch)
             if progress is not None:
@@ -68,20 +71,25 @@ def _plain(tensor: AnyTensor) -> AnyTensor:
     return readable(tensor.detach()) if isinstance(tensor, Tensor) else tensor
 
 
-def _read_ahead(
-    pairs: Sequence[Pair],
-) -> Generator[tuple[list[Piece], list[tuple[Tensor, Tensor]]], None, None]:
-    """Each batch with its values. The next batch is read while the caller measures this one."""
-    buffers = cycle(torch.empty(2, 2, _BUFFER_BYTES, dtype=torch.uint8, device="cpu"))
-    with ThreadPoolExecutor(1, "ckpt-callbacks-reader") as reader:
-        loading = None
+def _measured(
+    pairs: Sequence[Pair], threshold: float, workers: int
+) -> Generator[tuple[list[Piece], Totals], None, None]:
+    """Each batch with its totals. A worker measures what it has read while that is in its cache."""
+    local = threading.local()
+
+    def work(batch: list[Piece]) -> tuple[list[Piece], Totals]:
+        if not hasattr(local, "buffers"):
+            local.buffers = torch.empty(2, _BUFFER_BYTES, dtype=torch.uint8, device="cpu")
+        return batch, measure(_load(pairs, batch, local.buffers), threshold, threaded=False)
+
+    with ThreadPoolExecutor(workers, "ckpt-callbacks") as pool:
+        # A short queue, so that an error or Ctrl-C has little to wait for.
+        queue: deque[Future[tuple[list[Piece], Totals]]] = deque()
         for batch in _batches(pairs):
-            loaded = None if loading is None else loading.result()
-            loading = reader.submit(_load, pairs, batch, next(buffers))
-            if loaded is not None:
-                yield loaded
-        if loading is not None:
-            yield loading.result()
+            queue.append(pool.submit(work, batch))
+            if len(queue) > 2 * workers:
+                yield queue.popleft().result()
+        yield from (future.result() for future in queue)
 
 
 def _batches(pairs: Sequence[Pair]) -> Iterator[list[Piece]]:
@@ -111,15 +119,13 @@ def _room(pair: Pair, piece: Piece) -> int:
 
 def _load(
     pairs: Sequence[Pair], batch: list[Piece], buffers: Tensor
-) -> tuple[list[Piece], list[tuple[Tensor, Tensor]]]:
+) -> list[tuple[Tensor, Tensor]]:
     values, offset = [], 0
-    # The buffers are inference tensors when the caller is in that mode, which threads do not share.
-    with torch.inference_mode():
-        for piece in batch:
-            before, after = pair = pairs[piece.owner]
-            end = offset + _room(pair, piece)
-            new = read(after, piece.start, piece.stop, buffers[1, offset:end])
-            old = new if before is after else read(before, *piece[1:], buffers[0, offset:end])
-            values.append((old, new))
-            offset = end
-    return batch, values
+    for piece in batch:
+        before, after = pair = pairs[piece.owner]
+        end = offset + _room(pair, piece)
+        new = read(after, piece.start, piece.stop, buffers[1, offset:end])
+        old = new if before is after else read(before, *piece[1:], buffers[0, offset:end])
+        values.append((old, new))
+        offset = end
+    return values

@@ -41,8 +41,20 @@ _COLUMNS = [
 _values_seen = 0
 
 
-def expect_work(values: int) -> None:
-    """Announce work that will arrive in chunks, so that the first chunk already runs fused."""
+def expect_work(values: int) -> bool:
+    """Announce work that will arrive in chunks. Returns whether they should all run fused."""
+    _note_large(values)
+    return _values_seen >= _WORTH_OVER_TIME and _has_numba()
+
+
+def _has_numba() -> bool:
+    try:
+        return find_spec("numba") is not None
+    except (ImportError, ValueError):  # blocked by an import hook, or replaced by a stand-in
+        return False
+
+
+def _note_large(values: int) -> None:
     global _values_seen
     if values >= _WORTH_AT_ONCE:
         _values_seen = max(_values_seen, _WORTH_OVER_TIME)
@@ -52,7 +64,7 @@ def worthwhile(values: int) -> bool:
     """Count this much work, and say whether the process has had enough to load numba for it."""
     global _values_seen
     _values_seen += values
-    expect_work(values)
+    _note_large(values)
     return _values_seen >= _WORTH_OVER_TIME
 
 
@@ -73,12 +85,13 @@ def totals(
     segments: NDArray[np.int64],
     threshold: float,
     refresh: bool,
+    threaded: bool,
 ) -> Totals | None:
     """Rows as from the float32 pass, for segments of one dtype; ``None`` without numba."""
     like = _LIKE[afters[segments[0, 0]].dtype]
     options = (like, np.float32(threshold), quick.TAME_LEAST, quick.TAME_MOST, bool(refresh))
     out = np.zeros((len(segments), len(_COLUMNS)))
-    if not _run("totals", (befores, afters), segments, out, options):
+    if not _run("totals", (befores, afters), segments, out, options, threaded):
         return None
     rows = np.zeros((len(segments), quick.COLUMNS))
     rows[:, _COLUMNS] = out
@@ -102,6 +115,7 @@ def _run(
     segments: NDArray[np.int64],
     out: NDArray[Any],
     options: tuple[Any, ...],
+    threaded: bool = True,
 ) -> bool:
     owners, starts, stops = segments.T
     like = options[0]
@@ -119,7 +133,10 @@ def _run(
     def share(start: int, stop: int, alive: object = sides) -> None:
         kernel(work[start:stop], out[start:stop], *options)
 
-    _in_threads(share, work[:, -1].cumsum())
+    if threaded:
+        _in_threads(share, work[:, -1].cumsum())
+    else:
+        share(0, len(work))
     return True
 
 
@@ -141,13 +158,16 @@ def _in_threads(share: Callable[[int, int], None], ends: NDArray[np.int64]) -> N
 
 
 _kernels: dict[tuple[str, np.dtype[Any]], Kernel | None] = {}
+_compiling = threading.Lock()
 
 
 def _compiled(name: str, arguments: tuple[Any, ...]) -> Kernel | None:
     """The loop for these arguments, from numba's cache where there is one that works."""
     key = name, arguments[2].dtype
     if key not in _kernels:
-        _kernels[key] = _compile(name, arguments)
+        with _compiling:
+            if key not in _kernels:
+                _kernels[key] = _compile(name, arguments)
     return _kernels[key]
 
 
@@ -155,7 +175,7 @@ def _compile(name: str, arguments: tuple[Any, ...]) -> Kernel | None:
     problem = None
     for cached in (True, False):
         try:
-            if find_spec("numba") is None:
+            if not _has_numba():
                 return None
             import numba
 

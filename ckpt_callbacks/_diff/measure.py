@@ -32,18 +32,23 @@ _CAREFUL_SHARE = 4
 
 
 def measure(
-    pairs: Sequence[tuple[Tensor, Tensor]], threshold: float = 0.0, *, refresh: bool = False
+    pairs: Sequence[tuple[Tensor, Tensor]],
+    threshold: float = 0.0,
+    *,
+    refresh: bool = False,
+    threaded: bool = True,
 ) -> Totals:
     """A row of totals for each ``(before, after)`` pair, whose values match up in row-major order.
 
     The work runs on the device of ``after``, and waits for each device at most three times.
     With ``refresh``, ``before`` ends equal to ``after``; it must be contiguous and of its dtype.
+    A caller that has threads of its own turns ``threaded`` off.
     """
     with undisturbed():
         work = _Work(threshold)
         for before, after in pairs:
             work.add(before, after, refresh)
-        pieces = work.fused_pass(whole_pieces(work.afters), refresh)
+        pieces = work.fused_pass(whole_pieces(work.afters), refresh, threaded)
         for device, local in grouped(pieces, lambda owner: work.afters[owner].device).items():
             work.careful_pass(work.quick_pass(local, device), device)
             if refresh:
@@ -77,7 +82,7 @@ class _Work:
         self.befores.append(before)
         self.afters.append(after)
 
-    def fused_pass(self, pieces: list[Piece], refresh: bool) -> list[Piece]:
+    def fused_pass(self, pieces: list[Piece], refresh: bool, threaded: bool) -> list[Piece]:
         """Measure and refresh what numba can, and return the rest."""
         by_dtype = grouped(pieces, self._fused_dtype)
         rest = by_dtype.pop(None, [])
@@ -86,7 +91,7 @@ class _Work:
         threshold = quick.rounded_threshold(self.threshold)
         for group in by_dtype.values():
             segments = segments_of(group, fused.SEGMENT)
-            rows = fused.totals(self.befores, self.afters, segments, threshold, refresh)
+            rows = fused.totals(self.befores, self.afters, segments, threshold, refresh, threaded)
             rest += group if rows is None else self._keep_tame(rows, segments)
         return rest
 

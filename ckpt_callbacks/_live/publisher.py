@@ -27,6 +27,9 @@ from ckpt_callbacks._rules.evidence import Said
 from ckpt_callbacks._rules.finding import Finding, Severity, apply_severity
 from ckpt_callbacks._rules.live import without_repeats
 
+# Room for a whole check, so that training does not wait for the writer's thread.
+_MOST_QUEUED = 1000
+
 
 @dataclass
 class Results:
@@ -167,7 +170,7 @@ class Publisher:
         writer = self._host.writer()
         if (folder := self._own_folder(writer)) is not None:
             try:
-                writer = self._own_writer = SummaryWriter(folder)
+                writer = self._own_writer = SummaryWriter(folder, max_queue=_MOST_QUEUED)
             except OSError as error:  # the checks are worth having without the curves
                 self.warn(f"ParamUpdateMonitor cannot write events; choose a log_dir. {error}")
         if writer is None:

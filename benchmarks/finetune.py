@@ -9,6 +9,8 @@ import argparse
 import contextlib
 import io
 import os
+import subprocess
+import sys
 import tempfile
 import time
 import warnings
@@ -16,11 +18,12 @@ from importlib.util import find_spec
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, logging
 
 from ckpt_callbacks._live import clock, forwards, gradients, skips
 from ckpt_callbacks.torch import ParamUpdateMonitor
 
+KINDS = ("full", "lora")
 HOOKS = [
     (clock.Clock, "before_step"),
     (clock.Clock, "after_step"),
@@ -116,12 +119,12 @@ class Run:
             self.watcher.close()
 
 
-def fine_tune(lora, steps, tokens, hooks, others):
+def fine_tune(lora, steps, tokens, others):
     watchers = {"alone": Alone, "ParamUpdateMonitor": monitor}
     for module, watcher in {"torcheck": Torcheck, "wandb": WandbWatch}.items():
         if others and find_spec(module):
             watchers[module] = watcher
-    hooks.seconds = 0.0
+    hooks = time_the_hooks()
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         runs = {name: Run(watcher, lora, folder) for name, watcher in watchers.items()}
         order = list(runs.values())
@@ -145,11 +148,17 @@ def fine_tune(lora, steps, tokens, hooks, others):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--tokens", type=int, default=128, help="per batch, a multiple of 64")
     parser.add_argument("--no-others", action="store_true", help="leave out torcheck and wandb")
+    parser.add_argument("--only", choices=KINDS)
     arguments = parser.parse_args()
-    warnings.simplefilter("ignore", FutureWarning)
-    hooks = time_the_hooks()
-    for lora in (False, True):
-        fine_tune(lora, arguments.steps, arguments.tokens, hooks, not arguments.no_others)
+    if arguments.only:
+        warnings.simplefilter("ignore", FutureWarning)
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        lora = arguments.only == "lora"
+        fine_tune(lora, arguments.steps, arguments.tokens, not arguments.no_others)
+    else:  # each in a process of its own, so that each pays for the start-up
+        for kind in KINDS:
+            subprocess.run([sys.executable, *sys.argv, "--only", kind], check=True)

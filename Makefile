@@ -52,7 +52,7 @@ test-deepspeed: $(DEEPSPEED_VENV)/.installed ## Run the DeepSpeed tests
 define environment
 	test -x $(1)/bin/pip || $(PYTHON) -m venv $(1)
 	$(1)/bin/python -m pip install --quiet --constraint constraints.txt pip
-	$(1)/bin/python -m pip install --constraint $(2) --editable '.[dev]'
+	$(1)/bin/python -m pip install --no-compile --constraint $(2) --editable '.[dev]'
 endef
 
 $(VENV)/.installed: pyproject.toml constraints.txt

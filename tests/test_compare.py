@@ -2,6 +2,7 @@ import copy
 import json
 import pickle
 import threading
+from functools import partial
 from pathlib import Path
 
 import fsspec
@@ -14,6 +15,7 @@ from torch import nn
 
 from ckpt_callbacks import CheckpointError, compare
 from ckpt_callbacks._compare import Options, compare_sources, streaming
+from ckpt_callbacks._diff import fused
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8]
 
@@ -114,6 +116,26 @@ def test_progress_rises_to_the_end_and_no_thread_outlives_a_failure(models, monk
     with pytest.raises(CheckpointError, match=r"b\.pt"):
         compare_sources(*paths, Options(), lambda _: paths[1].write_bytes(b"rewritten"))
     assert threading.active_count() == threads
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_many_workers_give_the_figures_of_one(fast, monkeypatch, request):
+    monkeypatch.setattr(streaming, "_BUFFER_BYTES", 4096)
+    monkeypatch.setattr(fused, "_values_seen", 2**40 if fast else 0)
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.manual_seed(0)
+    before = {f"t{i}": (50 * torch.rand(997 * i + 1)).to(DTYPES[i % 6]) for i in range(30)}
+    after = {name: (50 * torch.rand(old.shape)).to(old.dtype) for name, old in before.items()}
+    save_file(before, "a.safetensors")
+    save_file(after, "b.safetensors")
+    reports = []
+    for threads in (1, 8):
+        torch.set_num_threads(threads)
+        reports.append(compare("a.safetensors", "b.safetensors"))
+    assert reports[0].to_dict() == reports[1].to_dict()
+    for name, old in before.items():
+        delta = (after[name].double() - old.double()).abs().mean().item()
+        assert reports[1].tensors[name].mean_delta == pytest.approx(delta, rel=1e-5)
 
 
 def test_files_can_be_compared_in_inference_mode(models):

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from tests.checkpoints.cases.catalog import Catalog, State, pair
 from tests.checkpoints.cases.models import adam, llama, mlp, snapshot, train
+from tests.checkpoints.cases.ranks import mesh_of_two
 
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"  # A fork skips the slow imports.
 
@@ -153,18 +154,15 @@ def trainer_dirs(catalog: Catalog) -> None:
 
 def save_as_rank(rank: int, store: str, states: Mapping[Path, State]) -> None:
     """Run in each of two processes: save every tensor split along its first dimension."""
-    import torch.distributed as dist
     import torch.distributed.checkpoint as dcp
-    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import Shard, distribute_tensor
 
-    dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
-    mesh = init_device_mesh("cpu", (2,))
-    for path, state in states.items():
-        sharded = {key: distribute_tensor(value, mesh, [Shard(0)]) for key, value in state.items()}
-        dcp.save({"model": sharded}, checkpoint_id=path)
-    dist.barrier()
-    dist.destroy_process_group()
+    with mesh_of_two(rank, store) as mesh:
+        for path, state in states.items():
+            sharded = {
+                key: distribute_tensor(value, mesh, [Shard(0)]) for key, value in state.items()
+            }
+            dcp.save({"model": sharded}, checkpoint_id=path)
 
 
 def distributed_dirs(catalog: Catalog) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from tests.checkpoints.cases.models import adam, llama, mlp, train
+from tests.checkpoints.cases.ranks import mesh_of_two
 
 SHARDED = {
     "columns": torch.arange(35.0).reshape(5, 7),
@@ -68,18 +69,13 @@ def accelerate_run():
 
 
 def save_sharded_as_rank(rank, store):
-    import torch.distributed as dist
     import torch.distributed.checkpoint as dcp
-    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import Shard, distribute_tensor
 
-    dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
-    mesh = init_device_mesh("cpu", (2,))
-    axes = {"columns": 1, "middle": 1, "last": 2, "one_row": 0}
-    model = {name: distribute_tensor(SHARDED[name], mesh, [Shard(axes[name])]) for name in axes}
-    dcp.save({"model": model}, checkpoint_id="runs/sharded")
-    dist.barrier()
-    dist.destroy_process_group()
+    with mesh_of_two(rank, store) as mesh:
+        axes = {"columns": 1, "middle": 1, "last": 2, "one_row": 0}
+        model = {name: distribute_tensor(SHARDED[name], mesh, [Shard(axes[name])]) for name in axes}
+        dcp.save({"model": model}, checkpoint_id="runs/sharded")
 
 
 def write_runs(start_method):

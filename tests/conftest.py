@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -19,6 +20,11 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--update-golden", action="store_true", help="rewrite the golden files")
+
+
+def pytest_collection_finish():
+    # Trainers collect garbage as they start, which would walk every imported library each time.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -30,6 +31,11 @@ class ParamUpdateWarning(UserWarning):
     """A finding below ``fail_on``, or a note that the monitor cannot do its whole job."""
 
     __module__ = "ckpt_callbacks"
+
+
+def warn(text: str) -> None:
+    # The caller's own line would vary with the framework, and would be echoed.
+    warnings.warn_explicit(text, ParamUpdateWarning, "ckpt_callbacks", 0, "ckpt_callbacks")
 
 
 def missing_extra(extra: str) -> ImportError:

@@ -1,3 +1,4 @@
+import os
 from contextlib import closing
 from pathlib import Path
 
@@ -52,3 +53,11 @@ def test_every_checkpoint_ends_up_closed():
     for checkpoint in checkpoints:
         with pytest.raises(CheckpointError):
             checkpoint.tensors["w"].read(0, 4)
+
+
+def test_a_baseline_that_is_written_again_is_still_compared():
+    with closing(Series()) as series:
+        series.add(saved(1))
+        os.utime("ckpt-step1", (1, 1))
+        saved(1).close()
+        assert series.add(saved(3)).summary.max_delta == 2

@@ -57,8 +57,11 @@ class Checkpoint:
         self._files = files
 
     def verify_unchanged(self) -> None:
-        """Raise CheckpointError if a file has been rewritten in place since it was opened."""
+        """Raise CheckpointError if a file has been rewritten or lost since it was opened."""
         self._files.verify_unchanged()
+
+    def ends_in_zeros(self) -> bool:
+        return self._files.any_ends_in_zeros()
 
     def close(self) -> None:
         self._files.close()
@@ -87,7 +90,7 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Read the names and shapes in a file, folder or URL; values are read on demand.
 
-    Local files are held open, so they stay readable after deletion or replacement by rename.
+    Local files stay readable after deletion or replacement by rename, where hard links work.
 
     Args:
         key: Which of several models to take, or ``"*"`` for all of them.

@@ -20,6 +20,10 @@ class NotWeightsError(CheckpointError):
     """The path is sound but holds something else, so a scan of a run's folder passes over it."""
 
 
+class DeletedError(CheckpointError):
+    """A file has gone since its checkpoint was opened."""
+
+
 def fault(path: str, cause: str, kind: type[CheckpointError] = CheckpointError) -> CheckpointError:
     if len(cause) > _LONGEST_CAUSE:
         cause = cause[:_LONGEST_CAUSE] + "..."

@@ -6,20 +6,29 @@ import io
 import json
 import os
 import sys
-import threading
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, ClassVar
-from weakref import WeakSet
+from typing import Any
 
 from ckpt_callbacks._checkpoints import limits, paths
-from ckpt_callbacks._checkpoints.faults import TRUNCATED, FormatError, blaming, fault, over_limit
+from ckpt_callbacks._checkpoints.faults import (
+    TRUNCATED,
+    DeletedError,
+    FormatError,
+    blaming,
+    fault,
+    over_limit,
+)
+from ckpt_callbacks._checkpoints.links import Link
 
 LFS_POINTER = b"version https://git-lfs"
 LFS_CAUSE = "this is a Git LFS pointer, not the file itself; run `git lfs pull`"
 _CHANGED = "the file changed while it was being read"
+_DELETED = "it was deleted before it could be compared"
 _REMOTE_BLOCK_BYTES = 2**21
+_TAIL_BYTES = 2**12
 
 
 class Bytes(ABC):
@@ -70,59 +79,50 @@ class File(Bytes):
 
 
 class LocalFile(File):
-    """Held open, so that it outlives its name, while file descriptors are plentiful."""
+    """Open only during a read. On NFS and Windows, an open file makes its owner's delete fail."""
 
     cheap_gap = 2**14
-    _held: ClassVar[WeakSet[LocalFile]] = WeakSet()
 
     def __init__(self, path: str) -> None:
         self.path = path
         self._absolute = Path(path).absolute()
         if self._absolute.exists() and not self._absolute.is_file():
             raise FormatError("not a regular file")  # Opening a pipe would block.
-        self._lock = threading.Lock()
-        handle = io.FileIO(self._absolute)
-        self._entry = paths.local_entry(path, os.fstat(handle.fileno()))
+        self._link: Link | None = None
+        with suppress(OSError):  # Without a link it can still be read for as long as it is there.
+            self._link = Link(self._absolute)
+        with io.FileIO(self._source) as handle:
+            self._entry = paths.local_entry(path, os.fstat(handle.fileno()))
         self.size = self._entry.size
-        self._handle: io.FileIO | None = None
-        if len(self._held) < _descriptor_budget():
-            self._handle = handle
-            self._held.add(self)
-        else:
-            handle.close()
 
     def read_into(self, offset: int, target: memoryview) -> None:
         if self.closed:
             raise fault(self.path, "the checkpoint has been closed")
-        handle = self._handle or io.FileIO(self._absolute)
-        try:
-            while target and (count := self._read_some(handle, offset, target)):
-                offset, target = offset + count, target[count:]
+        with self._open() as handle:
+            handle.seek(offset)
+            while target and (count := handle.readinto(target)):
+                target = target[count:]
             self._verify(os.fstat(handle.fileno()))
-        finally:
-            if handle is not self._handle:
-                handle.close()
         if target:
             raise fault(self.path, TRUNCATED)
 
     def verify_unchanged(self) -> None:
-        # A file that is not held is verified by each read, and may be gone by now.
-        if self._handle is not None:
-            self._verify(os.fstat(self._handle.fileno()))
+        with self._open() as handle:
+            self._verify(os.fstat(handle.fileno()))
 
     def close(self) -> None:
         super().close()
-        self._held.discard(self)
-        if self._handle is not None:
-            self._handle.close()
-            self._handle = None
+        self._link = None
 
-    def _read_some(self, handle: io.FileIO, offset: int, target: memoryview) -> int:
-        if hasattr(os, "preadv"):
-            return os.preadv(handle.fileno(), [target], offset)
-        with self._lock:
-            handle.seek(offset)
-            return handle.readinto(target) or 0
+    @property
+    def _source(self) -> Path:
+        return self._link.path if self._link else self._absolute
+
+    def _open(self) -> io.FileIO:
+        try:
+            return io.FileIO(self._source)
+        except FileNotFoundError:
+            raise fault(self.path, _DELETED, DeletedError) from None
 
     def _verify(self, status: os.stat_result) -> None:
         if status.st_size < self.size:
@@ -200,6 +200,10 @@ class OpenFiles:
             with blaming(file.path):
                 file.verify_unchanged()
 
+    def any_ends_in_zeros(self) -> bool:
+        large = (file for file in self._files.values() if file.size > _TAIL_BYTES)
+        return any(not any(file.read(file.size - _TAIL_BYTES, _TAIL_BYTES)) for file in large)
+
     def close(self) -> None:
         for file in self._files.values():
             file.close()
@@ -230,16 +234,6 @@ def parse_json(text: str | bytes, what: str) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise FormatError(f"{what} is not a JSON object")
     return content
-
-
-def _descriptor_budget() -> int:
-    """Half of what the process may open: the training run needs the rest."""
-    if sys.platform == "win32":
-        return 256
-    import resource
-
-    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return sys.maxsize if allowed == resource.RLIM_INFINITY else allowed // 2
 
 
 class _Stream(io.RawIOBase):

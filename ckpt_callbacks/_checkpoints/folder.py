@@ -11,7 +11,7 @@ from ckpt_callbacks._checkpoints import completion, layout, paths
 from ckpt_callbacks._checkpoints.checkpoint import Checkpoint, open_checkpoint
 from ckpt_callbacks._checkpoints.discovery import Saved, discover, in_order
 from ckpt_callbacks._checkpoints.duplicates import Taken, sample_of
-from ckpt_callbacks._checkpoints.faults import NotWeightsError, blaming
+from ckpt_callbacks._checkpoints.faults import DeletedError, NotWeightsError, blaming
 from ckpt_callbacks._errors import CheckpointError
 
 __all__ = ["Arrivals", "Saved", "list_checkpoints"]
@@ -58,6 +58,8 @@ class Arrivals:
         skip_existing: Leave out what is there now, unless it is rewritten.
         allow_empty: Return a checkpoint without values, where it would be an error.
         keep_repeats: Also return a second file of one step, and a copy of an earlier save.
+        rest_seconds: How long a save that looks whole must stay unchanged. It may be written
+            again at once, or have been given its size before its content.
     """
 
     def __init__(
@@ -68,7 +70,9 @@ class Arrivals:
         skip_existing: bool = False,
         allow_empty: bool = False,
         keep_repeats: bool = False,
+        rest_seconds: float = 0.0,
     ) -> None:
+        self._rest_seconds = rest_seconds
         self.folder = paths.as_text(folder)
         self._key, self._allow_empty, self._keep_repeats = key, allow_empty, keep_repeats
         self._done: dict[str, Saved] = {}
@@ -167,14 +171,24 @@ class Arrivals:
             return waiting.seen_again and quiet >= enough
         if not self._is_whole(waiting):
             return quiet >= (SETTLE_SECONDS if overtaken else INCOMPLETE_SECONDS)
+        if self._rest_seconds and quiet < self._rest_needed(waiting.result):
+            return False
         if waiting.contents is None or overtaken or quiet >= SETTLE_SECONDS:
             return True
         return completion.is_finished(waiting.contents, self._last_contents)
+
+    def _rest_needed(self, checkpoint: Checkpoint) -> float:
+        with suppress(CheckpointError):
+            if checkpoint.ends_in_zeros():  # Perhaps its writer has yet to get there.
+                return UNREADABLE_SECONDS
+        return self._rest_seconds
 
     def _take(self, waiting: _Waiting) -> bool:
         assert isinstance(waiting.result, Checkpoint)
         try:
             sample = sample_of(waiting.result)
+        except DeletedError:
+            return True  # Whoever compares it says that it is lost.
         except CheckpointError:
             return False  # Rewritten while it waited. The next poll finds the new version.
         if not (self._keep_repeats or self._taken.add(waiting.saved, sample)):

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import io
 import sys
+import traceback
 from typing import Annotated
 
 import typer
 
 from ckpt_callbacks import __version__
-from ckpt_callbacks._cli import compare, history, inspect, watch
+from ckpt_callbacks._cli import compare, console, history, inspect, watch
 from ckpt_callbacks._cli.device import device
 from ckpt_callbacks._cli.rules import rules
 
@@ -48,8 +48,9 @@ def _overview(
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        # A name or a path may hold characters that the terminal's encoding lacks.
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
-    app(prog_name="ckpt-callbacks")
+    sys.stdout, sys.stderr = console.forgiving(sys.stdout), console.forgiving(sys.stderr)
+    try:
+        app(prog_name="ckpt-callbacks")
+    except Exception:
+        traceback.print_exc()
+        sys.exit(console.BAD_INPUT)  # Python's own status, 1, would read as a finding

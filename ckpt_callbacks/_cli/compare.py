@@ -34,7 +34,7 @@ def compare(
     """Show which weights changed between two checkpoints."""
     with console.refusing_bad_input():
         options = flags.compare_options(context)
-        chosen = Patterns(flags.patterns(show), "--show")
+        chosen = Patterns(show, "--show")
 
         from ckpt_callbacks._compare import Options, compare_sources
         from ckpt_callbacks._outputs.terminal import report_lines

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import io
 import json
 import os
 import sys
@@ -9,7 +11,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 import typer
 
@@ -44,14 +46,42 @@ def show_json(content: Mapping[str, Any], *, one_line: bool = False) -> bool:
 
 
 def _write(text: str) -> bool:
-    try:
-        sys.stdout.write(text)
-        sys.stdout.flush()
-    except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python would complain again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return False
-    return True
+    sys.stdout.write(text)
+    sys.stdout.flush()
+    return not _Pipe.has_lost_its_reader(sys.stdout)
+
+
+class _Pipe(io.FileIO):
+    """A reader that has had enough, such as ``head``, must not change the exit status."""
+
+    _is_broken = False
+
+    @classmethod
+    def has_lost_its_reader(cls, stream: TextIO) -> bool:
+        raw = getattr(getattr(stream, "buffer", None), "raw", None)
+        return isinstance(raw, cls) and raw._is_broken
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EINVAL):  # the second is Windows' word
+                raise
+            self._is_broken = True
+            return len(data)
+
+
+def forgiving(stream: TextIO | None) -> TextIO:
+    """A standard stream that takes any character, and may be closed at either end."""
+    if stream is None:
+        return Path(os.devnull).open("w", encoding="utf-8", errors="backslashreplace")
+    if not isinstance(stream, io.TextIOWrapper):
+        return stream
+    if stream.isatty():
+        stream.reconfigure(errors="backslashreplace")
+        return stream
+    pipe = io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(pipe, stream.encoding, "backslashreplace", line_buffering=True)
 
 
 def tell(message: str) -> None:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from torch.utils.tensorboard.writer import SummaryWriter
-
+from ckpt_callbacks._outputs.events import EventFile
 from ckpt_callbacks._outputs.report import Report
 from ckpt_callbacks._outputs.tensorboard import Dashboard, report_scalars
 from ckpt_callbacks._outputs.terminal_history import cause
@@ -13,7 +12,7 @@ from ckpt_callbacks._rules.finding import Finding
 class Curves:
     def __init__(self, log_dir: str) -> None:
         try:
-            self._writer = SummaryWriter(log_dir)
+            self._writer = EventFile(log_dir)
         except OSError as error:
             raise OSError(
                 f"cannot write TensorBoard events to {log_dir}: {error.strerror}"
@@ -27,12 +26,8 @@ class Curves:
         for tag, value in report_scalars(report).items():
             self._writer.add_scalar(tag, value, self._step)
         self._dashboard.show_report(report, self._step)
-        known = len(self._findings)
         for finding in report.findings:
             self._findings.setdefault(cause(finding), finding)
-        if len(self._findings) > known:
+        if self._findings:
             self._dashboard.show_findings(list(self._findings.values()), self._step)
         self._writer.flush()
-
-    def close(self) -> None:
-        self._writer.close()

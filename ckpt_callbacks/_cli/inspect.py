@@ -26,7 +26,7 @@ def inspect(
     """Show what one checkpoint holds: dtypes, categories, NaN and untrained adapters."""
     with console.refusing_bad_input():
         options = flags.compare_options(context)
-        chosen = Patterns(flags.patterns(show), "--show")
+        chosen = Patterns(show, "--show")
 
         from ckpt_callbacks._compare import Options, take_inventory
         from ckpt_callbacks._outputs.terminal_inventory import inventory_lines

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
-
-if TYPE_CHECKING:
-    from ckpt_callbacks._diff.names import Pattern
 
 _TENSORS, _CHECKS, _OUTPUT = "Tensors", "Checks", "Output"
 
@@ -90,7 +86,7 @@ def compare_options(context: typer.Context) -> dict[str, Any]:
     flags = context.params
     options: dict[str, Any] = {"threshold": flags.get("threshold", 0.0), "key": flags["key"]}
     for name in ("ignore", "expect_update", "expect_frozen"):
-        options[name] = patterns(flags.get(name))
+        options[name] = flags.get(name)
     options["severity"] = dict(
         _pair(text, "--severity RULE=LEVEL") for text in flags["severity"] or ()
     )
@@ -98,29 +94,16 @@ def compare_options(context: typer.Context) -> dict[str, Any]:
     return options
 
 
-def patterns(texts: list[str] | None) -> list[Pattern]:
-    return [_pattern(text) for text in texts or ()]
-
-
-def _pattern(text: str) -> Pattern:
-    if not text.startswith("re:"):
-        return text
-    try:
-        return re.compile(text.removeprefix("re:"))
-    except re.error as error:
-        raise ValueError(f"{text!r} is not a valid regular expression: {error}") from None
-
-
-def _categories(specs: list[str] | None) -> str | dict[str, list[Pattern]] | None:
+def _categories(specs: list[str] | None) -> str | dict[str, list[str]] | None:
     if not specs:
         return None
     if len(specs) == 1 and "=" not in specs[0]:
         return specs[0]
-    categories: dict[str, list[Pattern]] = {}
+    categories: dict[str, list[str]] = {}
     for spec in specs:
         name, text = _pair(spec, "one preset, or --categories NAME=PATTERN for each category")
         texts = [text] if text.startswith("re:") else text.split(",")
-        categories.setdefault(name, []).extend(patterns(texts))
+        categories.setdefault(name, []).extend(texts)
     return categories
 
 

@@ -7,7 +7,7 @@ import signal
 import time
 from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from ckpt_callbacks._outputs.report import Report
 
 _TIMING = "Timing"
-_OPEN_FILES = 65_536
+_REST_SECONDS = 1.0
 
 
 def _seconds(value: float | None) -> float | None:
@@ -65,30 +65,45 @@ def watch(
 ) -> None:
     """Compare each checkpoint with the one before as it arrives, until Ctrl-C."""
     status = compared = 0
-    with console.refusing_bad_input(), _until_interrupted(), ExitStack() as stack:
+    skipped: list[CheckpointError] = []
+    with console.refusing_bad_input(), _until_interrupted():
         options = flags.compare_options(context)
 
+        from ckpt_callbacks._outputs.sinks import Sink
         from ckpt_callbacks._outputs.terminal_history import Log
 
         curves, log = None, Log(folder)
         if log_dir is not None:
             from ckpt_callbacks._cli.curves import Curves
 
-            curves = stack.enter_context(closing(Curves(log_dir)))
-        reports = _reports(folder, options, interval, stop_after_idle or math.inf)
-        for report in stack.enter_context(closing(reports)):
-            compared += 1
-            status |= console.exit_status(report.findings, fail_on.value)
-            if curves is not None:
-                curves.add(report)
+            curves = Curves(log_dir)
+        board, screen = Sink(f"{log_dir}", _warn), Sink("standard output", _warn)
+
+        def show(report: Report) -> bool:
             if as_json:
-                is_read = console.show_json(report.to_dict(), one_line=True)
-            else:
-                is_read = console.show(log.lines(report))
-            if not is_read or (status and stop_on_finding):
-                break
+                return console.show_json(report.to_dict(), one_line=True)
+            return console.show(log.lines(report))
+
+        idle_seconds = stop_after_idle or math.inf
+        with closing(_reports(folder, options, interval, idle_seconds, skipped)) as reports:
+            for report in reports:
+                compared += 1
+                status |= console.exit_status(report.findings, fail_on.value)
+                if curves is not None:
+                    with board.writing():
+                        curves.add(report)
+                    with screen.writing():
+                        show(report)
+                elif not show(report):  # nobody is left to tell
+                    break
+                if status and stop_on_finding:
+                    break
     console.tell(f"Stopped after {counted(compared, 'comparison')}.")
-    raise typer.Exit(status)
+    raise typer.Exit(console.BAD_INPUT if skipped and not compared else status)
+
+
+def _warn(text: str) -> None:
+    console.tell(f"Warning: {text}")
 
 
 @contextmanager
@@ -108,13 +123,17 @@ def _until_interrupted() -> Iterator[None]:
 
 
 def _reports(
-    folder: str, options: dict[str, Any], interval: float, idle_seconds: float
+    folder: str,
+    options: dict[str, Any],
+    interval: float,
+    idle_seconds: float,
+    skipped: list[CheckpointError],
 ) -> Generator[Report, None, None]:
     from ckpt_callbacks._compare import Series
 
     with (
         closing(Series(**options)) as series,
-        closing(Inbox(folder, options["key"], interval)) as inbox,
+        closing(Inbox(folder, options["key"], interval, skipped)) as inbox,
     ):
         console.tell(f"Watching {folder} for checkpoints. Ctrl-C stops.")
         for count, checkpoint in enumerate(inbox.checkpoints(idle_seconds)):
@@ -124,7 +143,7 @@ def _reports(
                 with console.ProgressBar("Comparing") as bar:
                     report = series.add(checkpoint, partial(_meanwhile, bar, inbox))
             except CheckpointError as error:
-                console.tell(f"Skipped: {error}")
+                inbox.skip(error)
                 continue
             if report is not None:
                 yield report
@@ -136,27 +155,22 @@ def _meanwhile(bar: console.ProgressBar, inbox: Inbox, share: float) -> None:
     inbox.look_if_due()
 
 
-def _allow_many_open_files() -> None:
-    """The first look at a long run opens all of its checkpoints."""
-    with suppress(ImportError, OSError, ValueError):  # Windows has no such limit to raise.
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 < soft < _OPEN_FILES:
-            wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
 class Inbox:
-    """Checkpoints that have arrived, held open until their turn so that deletion loses none."""
+    """Checkpoints that have arrived, kept until their turn so that deletion loses none."""
 
-    def __init__(self, folder: str, key: str | None, interval: float) -> None:
+    def __init__(
+        self,
+        folder: str,
+        key: str | None,
+        interval: float,
+        skipped: list[CheckpointError] | None = None,
+    ) -> None:
         from ckpt_callbacks._checkpoints.folder import Arrivals
 
         if Path(folder).is_file():
             raise ValueError(f"{folder} is a file; watch takes the folder that checkpoints go to")
-        _allow_many_open_files()
-        self._arrivals = Arrivals(folder, key=key)
+        self._arrivals = Arrivals(folder, key=key, rest_seconds=_REST_SECONDS)
+        self._skipped = [] if skipped is None else skipped
         self._interval = interval
         self._waiting: deque[Checkpoint] = deque()
         self._next_look = -math.inf
@@ -178,6 +192,10 @@ class Inbox:
         if time.monotonic() >= self._next_look:
             self._look()
 
+    def skip(self, error: CheckpointError) -> None:
+        console.tell(f"Skipped: {error}")
+        self._skipped.append(error.with_traceback(None))
+
     def close(self) -> None:
         while self._waiting:
             self._waiting.pop().close()
@@ -186,7 +204,7 @@ class Inbox:
     def _look(self, final: bool = False) -> None:
         for arrival in self._arrivals.poll(final=final):
             if isinstance(arrival, CheckpointError):
-                console.tell(f"Skipped: {arrival}")
+                self.skip(arrival)
             else:
                 self._waiting.append(arrival)
         self._next_look = time.monotonic() + self._interval

@@ -21,8 +21,10 @@ from ckpt_callbacks._diff.figures import (
     reshaped,
     tensor_figures,
 )
+from ckpt_callbacks._diff.text import printable
 from ckpt_callbacks._outputs.report import Report
 from ckpt_callbacks._rules.checkpoint_evidence import PairEvidence
+from ckpt_callbacks._rules.checkpoint_trend import Trend
 from ckpt_callbacks._rules.checkpoints import components, judge_pair
 from ckpt_callbacks._rules.finding import apply_severity
 
@@ -82,7 +84,10 @@ def compare_sources(
         return compare_sides(old, new, options, progress)
 
 
-def compare_sides(old: Side, new: Side, options: Options, progress: Progress | None) -> Report:
+def compare_sides(
+    old: Side, new: Side, options: Options, progress: Progress | None, trend: Trend | None = None
+) -> Report:
+    """``trend`` remembers the run's earlier pairs, and is told of this one."""
     plan = Plan.of(old, new, options)
     pairs = plan.to_measure()
     rows = dict(zip(pairs, _totals(list(pairs.values()), options.threshold, progress), strict=True))
@@ -90,6 +95,11 @@ def compare_sides(old: Side, new: Side, options: Options, progress: Progress | N
     evidence = _evidence(plan, figures, rows, options, new.step)
     old.verify_unchanged()
     new.verify_unchanged()
+    findings = judge_pair(evidence)
+    if trend is not None:
+        end = printable(new.label) if new.step is None else f"step {new.step:,}"
+        steps = None if new.step is None or old.step is None else max(new.step - old.step, 0)
+        findings = trend.review(evidence, findings, end, steps)
 
     tensors = dict(evidence.tensors)
     members: dict[str, list[str]] = {}
@@ -105,7 +115,7 @@ def compare_sides(old: Side, new: Side, options: Options, progress: Progress | N
         tensors=tensors,
         only_before=list(plan.only_before),
         only_after=list(plan.only_after),
-        findings=apply_severity(judge_pair(evidence), options.severity),
+        findings=apply_severity(findings, options.severity),
         components=components(evidence),
         before=old.label,
         after=new.label,

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
-from ckpt_callbacks._checkpoints import Checkpoint
+from ckpt_callbacks._checkpoints import Checkpoint, links, open_checkpoint
+from ckpt_callbacks._checkpoints.faults import DeletedError
+from ckpt_callbacks._checkpoints.steps import step_from_name
 from ckpt_callbacks._compare.options import Options
 from ckpt_callbacks._compare.pair import compare_sides
 from ckpt_callbacks._compare.sides import stored_side
 from ckpt_callbacks._compare.streaming import Progress
 from ckpt_callbacks._errors import CheckpointError
 from ckpt_callbacks._outputs.report import Report
+from ckpt_callbacks._rules.checkpoint_trend import Trend
 
 
 class Series:
-    """Holds the latest checkpoint open as the baseline, so that it may be deleted meanwhile."""
+    """Keeps the latest checkpoint as the baseline, so that it may be deleted meanwhile."""
 
     def __init__(self, *, min_steps: int = 0, **compare_options: Any) -> None:
         self._min_steps = min_steps
         self._options = Options(**compare_options)
         self._baseline: Checkpoint | None = None
+        self._trend = Trend()
 
     def add(self, checkpoint: Checkpoint, progress: Progress | None = None) -> Report | None:
         """Take over a checkpoint. The first gives no report, nor one within ``min_steps``.
@@ -33,13 +38,17 @@ class Series:
         try:
             if self._is_too_soon(baseline.step, checkpoint.step):
                 return None
+            if baseline.path != checkpoint.path:
+                self._baseline = baseline = _current(baseline)
             sides = stored_side(baseline), stored_side(checkpoint)
-            report = compare_sides(*sides, self._options, progress)
+            report = compare_sides(*sides, self._options, progress, self._trend)
             self._baseline = checkpoint
             return report
         except CheckpointError as error:
             if _blames(error, baseline.path, checkpoint.path):
                 self._baseline = checkpoint
+            if isinstance(error, DeletedError):
+                raise CheckpointError(f"{error}. {links.ADVICE}") from None
             raise
         finally:
             (baseline if self._baseline is checkpoint else checkpoint).close()
@@ -51,6 +60,25 @@ class Series:
 
     def _is_too_soon(self, earlier: int | None, later: int | None) -> bool:
         return earlier is not None and later is not None and 0 <= later - earlier < self._min_steps
+
+
+def _current(baseline: Checkpoint) -> Checkpoint:
+    """One save can be written twice: by every rank, or again after validation."""
+    try:
+        baseline.verify_unchanged()
+    except CheckpointError:
+        # Without a step, nothing shows that the new content is the same save.
+        if baseline.stored_step is None and step_from_name(baseline.path) is None:
+            raise
+        with suppress(CheckpointError):
+            again = open_checkpoint(baseline.path, key=baseline.key)
+            if again.stored_step == baseline.stored_step:
+                again.step = baseline.step
+                baseline.close()
+                return again
+            again.close()
+        raise
+    return baseline
 
 
 def _blames(error: CheckpointError, path: str, other: str) -> bool:

@@ -29,7 +29,10 @@ _WRAPPER_SEGMENTS = frozenset({*_WRAPPERS.values(), "_original_module"} - {"modu
 
 
 class Patterns:
-    """One or more patterns. Text matches whole dotted segments; a regex is searched for."""
+    """One or more patterns. Text matches whole dotted segments; a regex is searched for.
+
+    A regex comes compiled, or as ``re:REGEX`` where only text can be written.
+    """
 
     def __init__(
         self, value: Patterns | Pattern | Iterable[Pattern] | None, option: str = "pattern"
@@ -83,7 +86,16 @@ def _as_list(value: Any, option: str) -> list[Pattern]:
                 f"{option} takes a name pattern, a compiled regex or a list of them, "
                 f"not {type(item).__name__}"
             )
-    return items
+    return [_compiled(item, option) for item in items]
+
+
+def _compiled(item: Pattern, option: str) -> Pattern:
+    if not (isinstance(item, str) and item.startswith("re:")):
+        return item
+    try:
+        return re.compile(item.removeprefix("re:"))
+    except re.error as error:
+        raise ValueError(f"{option}: {item!r} is not a valid regular expression: {error}") from None
 
 
 def _translate(text: str, option: str) -> str:
@@ -125,6 +137,10 @@ def _unwrap(module: nn.Module) -> tuple[nn.Module, list[str]]:
         module = getattr(module, attribute)
         segments.append(attribute)
     return module, segments
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    return _unwrap(module)[0]
 
 
 def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:

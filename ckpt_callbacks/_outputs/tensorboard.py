@@ -8,14 +8,15 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from torch.utils.tensorboard import SummaryWriter
-
 from ckpt_callbacks._diff.text import counted, listed
 from ckpt_callbacks._outputs.device import device_markdown
+from ckpt_callbacks._outputs.events import EventFile
 from ckpt_callbacks._outputs.markdown import code, code_block, table
 from ckpt_callbacks._rules.finding import apply_severity
 
 if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+
     from ckpt_callbacks._device import DeviceReport
     from ckpt_callbacks._diff.figures import TensorFigures
     from ckpt_callbacks._outputs.report import Report
@@ -63,7 +64,7 @@ def report_scalars(report: Report) -> dict[str, float]:
 class Dashboard:
     """Writes the texts and the layout. The caller writes the scalars, to any logger."""
 
-    def __init__(self, writer: SummaryWriter) -> None:
+    def __init__(self, writer: SummaryWriter | EventFile) -> None:
         self._writer = writer
         self._always_frozen: dict[str, bool] = {}  # by category
         self._findings_text = ""
@@ -76,9 +77,9 @@ class Dashboard:
         # TensorBoard shows a sample of a tag's texts that includes the last, so each holds all.
         text = _findings_markdown(findings_so_far)
         if text != self._findings_text:
-            self._findings_text = text
             self._writer.add_text("findings", text, step)
         self._writer.flush()
+        self._findings_text = text
 
     def show_device(self, report: DeviceReport, step: int, note: str | None = None) -> None:
         parts = [*([code_block(note)] if note else []), device_markdown(report)]
@@ -86,13 +87,15 @@ class Dashboard:
 
     def _lay_out(self, report: Report) -> None:
         known = self._always_frozen
-        self._always_frozen = known | {
+        frozen = known | {
             name: known.get(name, True) and not group.tensors
             for name, group in report.categories.items()
         }
-        if self._always_frozen != known:
-            with SummaryWriter(f"{self._writer.get_logdir()}/{_LAYOUT_RUN}") as writer:
-                writer.add_custom_scalars(_layout(_headline(report), self._always_frozen))
+        if frozen != known:
+            layout = EventFile(f"{self._writer.get_logdir()}/{_LAYOUT_RUN}")
+            layout.add_custom_scalars(_layout(_headline(report), frozen))
+            layout.flush()
+            self._always_frozen = frozen
 
 
 def _headline(report: Report) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path, PurePath
 from rich.text import Text
 
 from ckpt_callbacks._diff.text import counted, printable
+from ckpt_callbacks._outputs.causes import Cause, causes_of
 from ckpt_callbacks._outputs.report import Report
 from ckpt_callbacks._outputs.terminal_layout import (
     SEVERITY_STYLES,
@@ -37,16 +38,12 @@ def cause(finding: Finding) -> tuple[str, ...]:
 
 def history_lines(folder: str, reports: Sequence[Report], skipped: int = 0) -> list[Text]:
     first, last = reports[0], reports[-1]
-    sightings: dict[tuple[str, str], list[tuple[Report, Finding]]] = {}
-    for report in reports:
-        for finding in report.findings:
-            sightings.setdefault((finding.rule, finding.severity), []).append((report, finding))
+    causes = causes_of(reports)
     moved = sum(report.summary.changed > 0 for report in reports)
     outcome = f"tensors changed in {moved:,} of {counted(len(reports), 'comparison')}"
     if first.step_before is not None and last.step is not None:
         outcome += f", from step {first.step_before:,} to {last.step:,}"
-    findings = [seen[0][1] for seen in sightings.values()]
-    headline = [verdict(findings, outcome)]
+    headline = [verdict([each.first for each in causes], outcome)]
     if skipped:
         headline.append(Text(f"  {counted(skipped, 'checkpoint')} could not be compared", "red"))
     notes = dict.fromkeys(note for report in reports for note in report.notes)
@@ -54,7 +51,7 @@ def history_lines(folder: str, reports: Sequence[Report], skipped: int = 0) -> l
     return spaced(
         [
             [*headline, *note_lines(notes)],
-            *(_sighting_lines(seen, folder) for seen in sightings.values()),
+            *(_cause_lines(each, reports, folder) for each in causes),
             [
                 heading("Checkpoints", "(each against the one before)"),
                 *table(_HEADER, [start, *(_cells(report, folder) for report in reports)], _ALIGN),
@@ -64,11 +61,11 @@ def history_lines(folder: str, reports: Sequence[Report], skipped: int = 0) -> l
     )
 
 
-def _sighting_lines(seen: Sequence[tuple[Report, Finding]], folder: str) -> list[Text]:
-    report, finding = seen[0]
+def _cause_lines(cause: Cause, reports: Sequence[Report], folder: str) -> list[Text]:
+    report, repeats = reports[cause.seen_in[0]], len(cause.seen_in) - 1
     place = _relative(report.after, folder) if report.step is None else f"step {report.step:,}"
-    again = f", and {counted(len(seen) - 1, 'more time')}" if len(seen) > 1 else ""
-    return finding_lines(finding, f"at {place}{again}")
+    again = f", and {counted(repeats, 'more time')}" if repeats else ""
+    return finding_lines(cause.first, f"at {place}{again}")
 
 
 def _categories(reports: Sequence[Report]) -> list[Text]:

@@ -9,6 +9,7 @@ from typing import Any, get_args
 from ckpt_callbacks._rules import (
     checkpoint_drift,
     checkpoint_layout,
+    checkpoint_trend,
     checkpoint_updates,
     declarations,
     device,
@@ -30,7 +31,7 @@ _SECTIONS = {
     "Freezing and declarations": (freezing, declarations),
     "Saves": (saves,),
     "The device": (device,),
-    "Checkpoint files": (checkpoint_updates, checkpoint_drift, checkpoint_layout),
+    "Checkpoint files": (checkpoint_updates, checkpoint_drift, checkpoint_trend, checkpoint_layout),
 }
 
 

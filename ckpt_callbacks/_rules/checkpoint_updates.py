@@ -20,7 +20,7 @@ _TINY_DELTA = 1e-6
 NOTHING_UPDATED = Rule(
     name="nothing-updated",
     summary="No weight differs between two checkpoints.",
-    level="error",
+    level="error; in a run's history, a warning the first time if the updates had been dying away",
     meaning=(
         "Either nothing trained between the two saves, or the object that was saved is not the "
         "one that trained. Step counters and running statistics do not count as weights, since "
@@ -73,7 +73,7 @@ FEW_UPDATED = Rule(
 TINY_UPDATES = Rule(
     name="tiny-updates",
     summary="The largest change between two checkpoints is under 1e-6.",
-    level="warning",
+    level="warning; in a run's history, info if the updates had been dying away",
     meaning=(
         "The weights differ, but by too little to change what the model does. The learning rate "
         "is close to 0, or the gradients are and the optimizer does not normalise them."

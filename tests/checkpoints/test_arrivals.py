@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from ckpt_callbacks import CheckpointError
 from ckpt_callbacks._checkpoints import folder
@@ -202,3 +203,14 @@ def test_a_file_in_place_of_the_folder_is_reported_once(arrivals):
     Path("run").touch()
     assert poll(arrivals) == ["run: not a directory"]
     assert poll(arrivals) == []
+
+
+def test_a_file_rests_before_it_is_taken_and_longer_if_it_ends_in_zeros(wait):
+    arrivals = Arrivals("run", rest_seconds=1)
+    write("step1.safetensors", 1)
+    save(weights(2.0) | {"unwritten": torch.zeros(2000)}, "run/step2.safetensors")
+    assert poll(arrivals) == []
+    wait(1)
+    assert poll(arrivals) == [1]
+    wait(folder.UNREADABLE_SECONDS)
+    assert poll(arrivals) == [2]

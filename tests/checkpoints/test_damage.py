@@ -81,8 +81,7 @@ def test_more_shards_than_file_descriptors():
             assert_same(values(second), state)
             shutil.rmtree("save")
             assert first.tensors["layer.0"].read(0, 1) == 0
-            with pytest.raises(CheckpointError, match=r"00400\.safetensors: no such file"):
-                second.tensors["layer.399"].read(0, 1)
+            assert second.tensors["layer.399"].read(0, 1) == 399
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, before)
 

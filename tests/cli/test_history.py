@@ -72,3 +72,36 @@ def test_bad_input(run, steps, flags, words):
         save(transformer(step), f"run/step{step}.pt")
     result = run(f"history run {flags}")
     assert (result.exit_code, words in result.stderr) == (2, True)
+
+
+def _run_in_which(stops):
+    """Each word's tensors stay as they were at its step."""
+    for step in (0, 10, 20, 30, 40):
+        state = transformer(step)
+        for word, last in stops.items():
+            state |= {n: t for n, t in transformer(min(step, last)).items() if word in n}
+        save(state, f"run/step{step}.pt")
+
+
+def test_tensors_that_stop_are_no_ok(run, golden):
+    _run_in_which({"attn": 20, "mlp": 20})
+    result = run("history run --html run.html --fail-on warning")
+    golden("history_stopped", result.stdout)
+    assert result.exit_code == 1
+    assert 'id="verdict" data-level="warning"' in Path("run.html").read_text(encoding="utf-8")
+    assert run("history run --html run.html --severity stopped-learning=off").exit_code == 0
+    assert 'id="verdict" data-level="info"' in Path("run.html").read_text(encoding="utf-8")
+
+
+def test_a_later_stop_of_other_tensors_is_named_too(run):
+    _run_in_which({"attn": 10, "mlp": 30})
+    text = run("history run").stdout
+    assert text.index("by step 10") < text.index("attn") < text.index("by step 30")
+    assert "mlp.fc1" in text
+
+
+def test_a_page_that_cannot_be_written_loses_only_the_page(run):
+    _run_in_which({})
+    result = run("history run --html run/step0.pt/page.html --log-dir events")
+    assert (result.exit_code, "cannot write" in result.stderr) == (2, True)
+    assert len(EventAccumulator("events").Reload().Scalars("update_rate/all")) == 4

@@ -1,11 +1,14 @@
 import signal
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 from subprocess import PIPE
 
 import pytest
+import safetensors.torch
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -148,3 +151,55 @@ def test_a_folder_that_never_appears(run):
 def test_bad_input(run, flags, words):
     result = run(f"watch {flags} --stop-after-idle 0.1")
     assert (result.exit_code, words in result.stderr) == (2, True)
+
+
+@contextmanager
+def beside(work):
+    with ThreadPoolExecutor() as pool:
+        done = pool.submit(work)
+        yield
+        done.result()
+
+
+def _saved_twice(path, state):
+    for _ in range(2):
+        save(state, path)
+        time.sleep(0.1)
+
+
+def _sized_first(path, state):
+    content = safetensors.torch.save(state)
+    with path.open("wb", buffering=0) as file:
+        file.truncate(len(content))
+        file.write(content[:1500])
+        time.sleep(0.3)
+        file.write(content[1500:])
+
+
+@pytest.mark.parametrize("write", [_saved_twice, _sized_first])
+def test_a_file_is_compared_once_its_writer_is_done(run, write):
+    def train():
+        for step in (1, 2, 3):
+            write(Path(f"run/step{step}.safetensors"), transformer(step))
+
+    Path("run").mkdir()
+    with beside(train):
+        watched = run("watch run --json --interval 0.02 --stop-after-idle 1.5")
+    afterwards = strict_json(run("history run --json").stdout)["reports"]
+    assert list(map(strict_json, watched.stdout.splitlines())) == afterwards
+
+
+def test_a_watch_that_had_to_skip_everything_is_no_success(run):
+    for step in (1, 2):
+        save({f"name{step}": torch.ones(2)}, f"run/step{step}.pt")
+    result = run(f"watch run {BRIEFLY}")
+    assert (result.exit_code, "Skipped" in result.stderr) == (2, True)
+
+
+@pytest.mark.usefixtures("_stalling_run")
+def test_curves_that_cannot_be_written_lose_only_the_curves(run):
+    Path("events").mkdir()
+    Path("events/dashboard").touch()  # where a folder is needed
+    result = run(f"watch run {BRIEFLY} --json --log-dir events")
+    assert (result.exit_code, len(result.stdout.splitlines())) == (1, 4)
+    assert result.stderr.count("cannot write to events") == 1

@@ -120,3 +120,10 @@ def test_keys_on_one_side_only():
     assert matched == ({"w": ("module.w", "w")}, {"old": "module.old"}, {"new": "new"})
     matched = match_names(plain_names(["w", "module.w"]), plain_names(["w"]))
     assert matched.only_before == {"module.w": "module.w"}
+
+
+def test_a_regex_can_be_written_as_text():
+    patterns = Patterns([r"re:^0\.", "head"])
+    assert list(filter(patterns.matches, ["0.w", "10.w", "a.0.w", "head.w"])) == ["0.w", "head.w"]
+    with pytest.raises(ValueError, match=r"ignore: 're:\(' is not a valid regular expression"):
+        Patterns("re:(", "ignore")

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ckpt_callbacks._outputs.causes import causes_of
 from ckpt_callbacks._outputs.html.states import judge
 
 if TYPE_CHECKING:
     from ckpt_callbacks._diff.figures import TensorFigures
     from ckpt_callbacks._outputs.report import Report
-    from ckpt_callbacks._rules.finding import Finding
 
 ABSENT = -1
 
@@ -23,16 +22,6 @@ ABSENT = -1
 _MOST_TABLE_ROWS = 100_000
 _MOST_DETAILED = 120
 _FEWEST_DETAILED = 3
-
-
-@dataclass
-class Cause:
-    """A finding, and its repeats in later comparisons."""
-
-    first: Finding
-    latest: Finding
-    seen_in: list[int] = field(default_factory=list)
-    names: set[str] = field(default_factory=set)
 
 
 class Run:
@@ -56,7 +45,13 @@ class Run:
         rising = len(steps) == len(reports) and all(a < b for a, b in pairwise(steps))
         self.steps = steps if rising else None
         self.labels = [_label(report, index) for index, report in enumerate(reports)]
-        self.causes = _causes(reports)
+        self.causes = sorted(
+            causes_of(reports),
+            key=lambda cause: (
+                not cause.first.reaches("error"),
+                not cause.first.reaches("warning"),
+            ),
+        )
 
     def columns(self, report: Report) -> list[int]:
         return [self.column_of[name] for name in report.tensors]
@@ -81,21 +76,3 @@ def _label(report: Report, index: int) -> str:
     if report.step is not None:
         return f"step {report.step:,}"
     return f"#{index + 1} {short_name(report.after)}".strip()
-
-
-def _causes(reports: Sequence[Report]) -> list[Cause]:
-    causes: dict[tuple[str, str, int], Cause] = {}
-    for index, report in enumerate(reports):
-        for finding in report.findings:
-            # One report may hold several findings of a rule, and each keeps its own card.
-            key = (finding.rule, finding.severity, 0)
-            while key in causes and causes[key].seen_in[-1] == index:
-                key = (*key[:2], key[2] + 1)
-            cause = causes.setdefault(key, Cause(finding, finding))
-            cause.latest = finding
-            cause.seen_in.append(index)
-            cause.names.update(finding.names)
-    return sorted(
-        causes.values(),
-        key=lambda cause: (not cause.first.reaches("error"), not cause.first.reaches("warning")),
-    )

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ckpt_callbacks._diff.text import counted
-from ckpt_callbacks._outputs.html.run import Cause, Run
+from ckpt_callbacks._outputs.causes import Cause
+from ckpt_callbacks._outputs.html.run import Run
 from ckpt_callbacks._outputs.html.states import State
 
 if TYPE_CHECKING:
@@ -50,11 +51,13 @@ def verdict(run: Run) -> Verdict:
         return Verdict("info", "No tensor changed")
     if not (run.states[-1] == State.MOVING).any():
         return Verdict("info", "No findings, but no tensor is clearly moving")
+    if stopped(run):
+        return Verdict("info", "The weights are updating, but not all that did before")
     return Verdict("ok", "The weights are updating")
 
 
 def stopped(run: Run) -> str:
-    """No rule sees past one pair of checkpoints, so tensors that have stopped are counted here."""
+    """Every tensor that has stopped, also where that is no reason for a finding."""
     moving = run.states == State.MOVING
     ended = moving.any(0) & np.isin(run.states[-1], (State.FROZEN, State.IDLE))
     if not ended.any():

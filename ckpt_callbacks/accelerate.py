@@ -20,9 +20,12 @@ except ModuleNotFoundError as error:
 
 from ckpt_callbacks._live.adapter import AUTOCAST_DTYPES, LoopAdapter
 from ckpt_callbacks._live.clock import Batch
+from ckpt_callbacks._live.hooks import uncompiled
 from ckpt_callbacks._live.host import Host, Models, Optimizers, listed_optimizers, named_models
 from ckpt_callbacks._live.options import Folder, OptionArguments
 from ckpt_callbacks._live.state import read_state, warn_unreadable
+from ckpt_callbacks._outputs.sinks import Log, Sink
+from ckpt_callbacks._outputs.wandb import WandbRows
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -71,14 +74,14 @@ class ParamUpdateMonitor(LoopAdapter):
         models = named_models(model)
         if accelerator is None:
             raise TypeError("ParamUpdateMonitor needs the Accelerator as its first argument")
-        self._accelerator = accelerator
+        self._gradient_state = accelerator.gradient_state  # the Accelerator holds the models
         self._has_own_steps = False
         wants_board = "tensorboard" in map(str, accelerator.log_with)
         host = Host(
             models=models,
             optimizers=listed_optimizers(optimizer),
-            log_scalars=self._log,
-            writer=self._tensorboard_writer,
+            loggers=partial(self._loggers, accelerator),
+            writer=partial(_tensorboard_writer, accelerator),
             promised_log_dir=str(accelerator.logging_dir) if wants_board else None,
             output_dir=str(accelerator.project_dir or "."),
             project_dir=accelerator.project_dir and str(accelerator.project_dir),
@@ -91,30 +94,28 @@ class ParamUpdateMonitor(LoopAdapter):
         self._start_loop(host)
         _SaveHooks.of(accelerator).add(self)
 
+    @uncompiled
     def step(self, step: int | None = None) -> None:
         """Call once per batch, after the optimizer. ``step`` is your own number for the plots."""
         self._has_own_steps = step is not None
         super().step(step)
 
     def _batch(self) -> Batch:
-        return Batch.UNKNOWN if self._accelerator.sync_gradients else Batch.ACCUMULATED
+        return Batch.UNKNOWN if self._gradient_state.sync_gradients else Batch.ACCUMULATED
 
-    def _tensorboard_writer(self) -> Any:
-        trackers = self._accelerator.trackers
-        return next(
-            (tracker.tracker for tracker in trackers if tracker.name == "tensorboard"), None
-        )
+    def _loggers(self, accelerator: Accelerator) -> list[tuple[str, Log]]:
+        return [(tracker.name, partial(self._log, tracker)) for tracker in accelerator.trackers]
 
-    def _log(self, scalars: dict[str, float], step: int) -> None:
-        for tracker in self._accelerator.trackers:
-            if tracker.name == "wandb":
-                # W&B drops whatever the user logs at a step that has been committed or passed.
-                tracker.log(scalars, step=step if self._has_own_steps else None, commit=False)
-            else:
-                tracker.log(dict(scalars), step=step)
+    def _log(self, tracker: Any, scalars: dict[str, float], step: int) -> None:
+        if tracker.name != "wandb":
+            tracker.log(scalars, step=step)
+        elif self._has_own_steps:
+            WandbRows.of(tracker).log_at(scalars, step)
+        else:
+            WandbRows.of(tracker).log(scalars, step)
 
     def _write_state(self, folder: Folder) -> None:
-        if self._accelerator.is_main_process:
+        with Sink(_STATE_FILE).writing():
             Path(folder, _STATE_FILE).write_text(json.dumps(self.state_dict()), encoding="utf-8")
 
     def _read_state(self, folder: Folder) -> None:
@@ -127,6 +128,12 @@ class ParamUpdateMonitor(LoopAdapter):
             warn_unreadable(error)
         if self._monitor is not None and self._is_running:
             self._monitor.restore(state)
+            self._monitor.on_load(str(folder))
+
+
+def _tensorboard_writer(accelerator: Accelerator) -> Any:
+    boards = (tracker for tracker in accelerator.trackers if tracker.name == "tensorboard")
+    return next((board.tracker for board in boards), None)
 
 
 class _SaveHooks:
@@ -134,11 +141,12 @@ class _SaveHooks:
 
     def __init__(self, accelerator: Accelerator) -> None:
         self._monitors: list[weakref.ref[ParamUpdateMonitor]] = []
+        self._is_main = accelerator.is_main_process
         accelerator.register_save_state_pre_hook(self._before_save_state)
         accelerator.register_load_state_pre_hook(self._before_load_state)
         # There is no hook for save_model(), and none that runs after a save.
         accelerator.save_model = partial(self._save_model, accelerator.save_model)
-        accelerator.save_state = partial(self._save_state, accelerator.save_state)
+        accelerator.save_state = partial(self._save_state, accelerator, accelerator.save_state)
         accelerator._param_update_hooks = self
 
     @classmethod
@@ -158,14 +166,24 @@ class _SaveHooks:
 
     def _before_save_state(self, models: Any, weights: Any, folder: Folder) -> None:
         for monitor in self._alive():
-            monitor._write_state(folder)
+            if self._is_main:
+                monitor._write_state(folder)
             monitor._announce_save(folder)
 
     def _before_load_state(self, models: Any, folder: Folder) -> None:
         for monitor in self._alive():
             monitor._read_state(folder)
 
-    def _save_state(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _save_state(
+        self, accelerator: Accelerator, save: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        # The hook before the save comes too late: by then the older saves have been deleted.
+        project = accelerator.project_configuration
+        numbered = project.automatic_checkpoint_naming  # then it waits for every process
+        folder = args[0] if args else kwargs.get("output_dir")
+        for monitor in self._alive():
+            rotates = numbered and project.total_limit is not None
+            monitor._before_save(folder, collective=numbered, rotates=rotates)
         location = save(*args, **kwargs)
         for monitor in self._alive():
             monitor._after_save()
@@ -179,6 +197,8 @@ class _SaveHooks:
         *args: Any,
         **kwargs: Any,
     ) -> None:
+        for monitor in self._alive():
+            monitor._before_save(save_directory, collective=False)
         save(model, save_directory, *args, **kwargs)
         for monitor in self._alive():
             monitor._announce_save(save_directory)

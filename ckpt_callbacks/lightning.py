@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ckpt_callbacks._errors import missing_extra
 from ckpt_callbacks._live.adapter import AUTOCAST_DTYPES, Adapter
 from ckpt_callbacks._live.clock import Batch
+from ckpt_callbacks._live.hooks import uncompiled
 from ckpt_callbacks._live.host import Host, listed_optimizers
 from ckpt_callbacks._live.misuse import NotForTransformers
 from ckpt_callbacks._live.shards import is_a
@@ -52,20 +53,28 @@ class ParamUpdateMonitor(Adapter, NotForTransformers, _Callback):
 
     _state: State | None = None  # from a checkpoint, or from the same Trainer's previous fit
     _module_id = 0
+    _number = 1  # among the Trainer's monitors of the same source
     _tried_to_step = _ran_backward = False
 
     @property
     def state_key(self) -> str:
-        # One monitor for each source can share a Trainer, and other options can change on resume.
-        return f"ParamUpdateMonitor[{self._options.source}]"
+        # No other option is part of it, since those can change on resume.
+        number = f", {self._number}" if self._number > 1 else ""
+        return f"ParamUpdateMonitor[{self._options.source}{number}]"
 
     def state_dict(self) -> dict[str, Any]:
         return (self._monitor.state() if self._monitor else self._state or State()).to_dict()
+
+    # A Trainer refuses callbacks that override this and share a key, before setup() can tell them
+    # apart. It looks at what a method wraps, and stores the state either way.
+    state_dict.__wrapped__ = _Callback.state_dict  # type: ignore[attr-defined]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._state = read_state(state_dict)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        alike = [m for m in _monitors(trainer) if m._options.source == self._options.source]
+        self._number = 1 + next((i for i, monitor in enumerate(alike) if monitor is self), 0)
         if stage != "fit":
             return
         self._abort()
@@ -84,14 +93,16 @@ class ParamUpdateMonitor(Adapter, NotForTransformers, _Callback):
                     _save_checkpoint, trainer, trainer.save_checkpoint
                 )
             resumes = self._state is not None and self._state.step > 0
-            self._start(_host(trainer, pl_module), self._state if resumes else None)
+            self._start(_host(trainer, pl_module, self._number), self._state if resumes else None)
         else:
             self._monitor.collect_saves()
         self._tried_to_step = self._ran_backward = False
 
+    @uncompiled
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
         self._ran_backward = True
 
+    @uncompiled
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         self._tried_to_step = True
         if self._monitor is not None and self._is_running:
@@ -117,6 +128,16 @@ class ParamUpdateMonitor(Adapter, NotForTransformers, _Callback):
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._abort()
+        self.teardown(trainer, pl_module, "fit")
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        # At each run's start, Lightning gives every callback these methods of the module.
+        for name in ("log", "log_dict"):
+            vars(self).pop(name, None)
+
+
+def _monitors(trainer: Any) -> list[ParamUpdateMonitor]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, ParamUpdateMonitor)]
 
 
 def _save_checkpoint(
@@ -126,17 +147,14 @@ def _save_checkpoint(
 
     Callbacks are never told the path, and of a weights-only save they hear nothing.
     """
-    monitors = [
-        callback
-        for callback in trainer.callbacks
-        if isinstance(callback, ParamUpdateMonitor)
-        and callback._module_id == id(trainer.lightning_module)
-    ]
+    monitors = [m for m in _monitors(trainer) if m._module_id == id(trainer.lightning_module)]
+    for monitor in monitors:
+        monitor._before_save(filepath, collective=True)
     for monitor in monitors:
         monitor._announce_save(filepath)
     save(filepath, *args, **kwargs)
     for monitor in monitors:
-        monitor._after_save()
+        monitor._after_save(at_once=monitor._cannot_keep(filepath))
 
 
 def _plotted_step(trainer: Any) -> int:
@@ -157,13 +175,15 @@ def _progress(trainer: Any) -> float | None:
     return max(shares, default=None)
 
 
-def _host(trainer: Any, module: Any) -> Host:
-    def log_scalars(scalars: dict[str, float], step: int) -> None:
-        for logger in trainer.loggers:
-            logger.log_metrics(dict(scalars), step=step)
+def _log(logger: Any, scalars: dict[str, float], step: int) -> None:
+    logger.log_metrics(scalars, step=step)
 
+
+def _host(trainer: Any, module: Any, number: int) -> Host:
     # trainer.log_dir is avoided throughout, because it is a collective.
     boards = [logger for logger in trainer.loggers if is_a(logger, "TensorBoardLogger")]
+    # A further monitor gets a TensorBoard run of its own, since the tags are the same.
+    loggers = [logger for logger in trainer.loggers if number == 1 or logger not in boards]
     savers = trainer.checkpoint_callbacks
     return Host(
         models={"": module},
@@ -171,13 +191,15 @@ def _host(trainer: Any, module: Any) -> Host:
         optimizers=listed_optimizers(
             [o for o in trainer.optimizers if not is_a(o, "_MockOptimizer")]
         ),
-        log_scalars=log_scalars,
+        loggers=lambda: [(type(logger).__name__, partial(_log, logger)) for logger in loggers],
+        nickname=f"monitor-{number}" if number > 1 else "",
         writer=lambda: boards[0].experiment if boards else None,
         output_dir=None if trainer.fast_dev_run else str(trainer.default_root_dir),
         checkpoint_dirs=[str(saver.dirpath) for saver in savers if getattr(saver, "dirpath", None)],
         announces_saves=True,
         # A checkpoint made within a batch is one short in the plotted step.
         first_step=trainer.global_step if module.automatic_optimization else _plotted_step(trainer),
+        resumed_from=trainer.ckpt_path and str(trainer.ckpt_path),
         progress=lambda: _progress(trainer),
         autocast_dtype=_AUTOCAST.get(str(trainer.precision)),
         may_skip_unseen=not (module.automatic_optimization or _has_scaler(trainer)),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import os
 import sys
 import warnings
 from collections.abc import Mapping
@@ -11,15 +12,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ckpt_callbacks._checkpoints.links import can_link
 from ckpt_callbacks._checkpoints.paths import as_text
 from ckpt_callbacks._device import DeviceReport
 from ckpt_callbacks._errors import ParamUpdateWarning
 from ckpt_callbacks._live.clock import Batch
+from ckpt_callbacks._live.hooks import uncompiled
 from ckpt_callbacks._live.host import Host
 from ckpt_callbacks._live.misuse import NotForFabric, NotForLightning, NotForTransformers
 from ckpt_callbacks._live.monitor import Monitor
 from ckpt_callbacks._live.options import Configured, Folder
 from ckpt_callbacks._live.publisher import Results
+from ckpt_callbacks._live.saving import watches_saves
 from ckpt_callbacks._live.state import State, read_state
 from ckpt_callbacks._outputs.report import Report
 from ckpt_callbacks._rules.finding import Finding
@@ -73,20 +77,34 @@ class Adapter(Configured, NotForFabric):
             )
 
     def _start(self, host: Host, state: State | None = None) -> Monitor:
+        if self._options.source == "checkpoints" and not watches_saves(host, self._options):
+            raise ValueError(
+                'source="checkpoints" needs checkpoint_dir: the folder that you save to'
+            )
         self._abort()
         self._results = Results()
         self._monitor, self._is_running = Monitor(host, self._options, self._results), True
-        self._monitor.start(state)
+        self._monitor.start(host, state)
         return self._monitor
+
+    def _before_save(self, path: Folder | None, *, collective: bool, rotates: bool = False) -> None:
+        """``collective`` says that every rank is known to make this call."""
+        if self._monitor is not None:
+            replaces = rotates or (path is not None and os.path.exists(path))  # noqa: PTH110
+            self._monitor.before_save(replaces=replaces, collective=collective)
 
     def _announce_save(self, path: Folder) -> None:
         if self._monitor is not None:
             self._monitor.on_save(as_text(path))
 
-    def _after_save(self) -> None:
+    def _after_save(self, *, at_once: bool = False) -> None:
         # While the run goes on, its next batch collects the save, and any written beside it.
-        if self._monitor is not None and not self._is_running:
+        if self._monitor is not None and (at_once or not self._is_running):
             self._monitor.collect_saves()
+
+    def _cannot_keep(self, path: Folder) -> bool:
+        """Whether a save must be compared before the framework deletes the one before it."""
+        return self._options.source == "checkpoints" and not can_link(path)
 
     def _close(self) -> None:
         if self._monitor is not None and self._is_running:
@@ -110,6 +128,7 @@ class LoopAdapter(Adapter, NotForLightning, NotForTransformers):
     _steps_unseen = 0  # before the first step()
     _outer_error_id = id(None)
 
+    @uncompiled
     def step(self, step: int | None = None) -> None:
         """Call once per batch, after the optimizer. ``step`` is your own number for the plots."""
         if (monitor := self._monitor) is None:

@@ -40,6 +40,8 @@ class Clock:
         self._steppers = weakref.WeakKeyDictionary({o: Stepper(o) for o in host.optimizers})
         host.optimizers.clear()  # an optimizer that the user drops must be freed
         self._unrelated: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        # Optimizers that do the work of a known one whose own step() fires no hook.
+        self._inner: weakref.WeakKeyDictionary[Optimizer, Stepper] = weakref.WeakKeyDictionary()
         self._stepping = 0
         self._batch: dict[Stepper, _Step] = {}
         # The steps since the last settle(). None is a skip; an empty one had no known optimizer.
@@ -50,6 +52,10 @@ class Clock:
         self.on_step_without_batch: Callable[[], None] | None = None
         self.before_first_step: Callable[[], None] | None = None
         self.counts_batches = not self._steppers  # weights are updated by hand
+        self.replays = (
+            False  # they are updated unseen, and their gradients stay, as in a CUDA graph
+        )
+        self._usual_stall = self._late_steps = 0
         self.real_steps = self.skipped_steps = self.zero_rate_steps = self.stalled_batches = 0
         self._skips: SkipDetector | ScalerWatch | None = None
         if host.may_skip_unseen:
@@ -64,6 +70,15 @@ class Clock:
     def steppers(self) -> list[Stepper]:
         """The one that stepped last comes last."""
         return sorted(self._steppers.values(), key=lambda stepper: stepper.last_real_step)
+
+    @property
+    def overdue_batches(self) -> int:
+        """The batches without a step beyond what accumulation has explained before."""
+        return max(0, self.stalled_batches - self._usual_stall)
+
+    def count_batches(self) -> None:
+        """The stalled batches were steps that fired no hook, and so are those that follow."""
+        self.counts_batches, self._late_steps, self.stalled_batches = True, self.stalled_batches, 0
 
     def tick(self, batch: Batch) -> int:
         """End a batch, and return how many steps it adds."""
@@ -86,14 +101,19 @@ class Clock:
         if skips:
             self._unsettled += [None] * skips
             self.skipped_steps += skips
+        if stepped and self.counts_batches:
+            self._look_after_replay()
         if stepped:
             self._unsettled.append(self._batch)
             self._batch = {}
+            self._usual_stall = max(self._usual_stall, self.stalled_batches)
+        late, self._late_steps = self._late_steps, 0
+        self._unsettled += [{}] * late
         if stepped or skips:
             self.stalled_batches = 0
         elif batch is Batch.UNKNOWN:
             self.stalled_batches += 1
-        return stepped + skips
+        return stepped + skips + late
 
     def settle(self) -> int:
         """Read what the steps since the last call left on the device. Returns the real ones."""
@@ -112,11 +132,18 @@ class Clock:
 
     def close(self) -> None:
         step_hooks.unsubscribe(self)
-        if self._skips:
-            self._skips.close()
+        skips, self._skips, self._models, self.fault = self._skips, None, [], None
+        self.on_step, self.on_gradients = lambda: None, lambda stepper: None
+        self.before_first_step = self.on_step_without_batch = None
+        self._steppers.clear()
+        self._inner.clear()
+        self._batch, self._unsettled = {}, []
+        if skips:
+            skips.close()
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
-        if (stepper := self._steppers.get(optimizer) or self._adopt(optimizer)) is None:
+        stepper = self._known(optimizer) or self._adopt(optimizer)
+        if stepper is None or (stepper in self._batch and optimizer in self._inner):
             return
         if self.before_first_step is not None:
             self._begin()
@@ -137,17 +164,17 @@ class Clock:
             self.fault = error
 
     def after_step(self, optimizer: Optimizer) -> None:
-        if (stepper := self._steppers.get(optimizer)) is None or not stepper.depth:
+        if (stepper := self._known(optimizer)) is None or not stepper.depth:
             return
         stepper.depth -= 1
         if stepper.depth:
             return
         self._stepping -= 1
-        stepper.keep_alive, self.counts_batches = None, False
+        stepper.keep_alive, self.counts_batches, self.replays = None, False, False
         if stepper.has_closure:
             self.on_gradients(stepper)
         # An optimizer that sets its own rate has lr=None.
-        rates = [1.0 if (lr := group.get("lr")) is None else lr for group in optimizer.param_groups]
+        rates = [1.0 if (lr := group.get("lr")) is None else lr for group in stepper.groups]
         if rates and isinstance(rates[0], Tensor):  # schedulers overwrite these in place
             rates = [rate.clone() if isinstance(rate, Tensor) else rate for rate in rates]
         if (earlier := self._batch.get(stepper)) is None:
@@ -162,6 +189,15 @@ class Clock:
         if callback is not None and not self.counts_batches:
             callback()
 
+    def _look_after_replay(self) -> None:
+        steppers = list(self._steppers.values())
+        self.replays = any(p.grad is not None for each in steppers for p in each.parameters())
+        for stepper in steppers if self.replays else ():
+            self.on_gradients(stepper)
+
+    def _known(self, optimizer: Optimizer) -> Stepper | None:
+        return self._steppers.get(optimizer) or self._inner.get(optimizer)
+
     def _adopt(self, optimizer: Optimizer) -> Stepper | None:
         # An optimizer that runs inside another's step is part of that one.
         if self._stepping or optimizer in self._unrelated:
@@ -169,8 +205,12 @@ class Clock:
         stepper = Stepper(optimizer)
         ours = {id(parameter) for model in self._models for parameter in model.parameters()}
         if not any(id(parameter) in ours for parameter in stepper.parameters()):
-            self._unrelated.add(optimizer)
-            return None
+            outer = next((s for s in self._steppers.values() if s.includes(optimizer)), None)
+            if outer is None:
+                self._unrelated.add(optimizer)
+            else:
+                self._inner[optimizer] = outer
+            return outer
         self._steppers[optimizer] = stepper
         return stepper
 

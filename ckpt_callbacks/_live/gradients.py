@@ -10,8 +10,8 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
+from ckpt_callbacks._live.hooks import TensorHooks
 from ckpt_callbacks._live.inventory import Entry
 from ckpt_callbacks._live.optimizers import Stepper
 from ckpt_callbacks._live.scalars import largest_magnitudes, to_floats
@@ -57,7 +57,7 @@ class GradientWatch:
         self.toggled: set[nn.Module] = set()
         self._had_gradient: set[Entry] = set()
         self._resting: set[Entry] = set()
-        self._handles: list[RemovableHandle] = []
+        self._hooks = TensorHooks()
 
     def follow(
         self,
@@ -79,7 +79,7 @@ class GradientWatch:
             if entry.shard.reports_arrival and tensor.requires_grad and tensor.is_leaf:
                 trace.hooked = True
                 hook = partial(self._arrived, entry, trace)
-                self._handles.append(tensor.register_post_accumulate_grad_hook(hook))
+                self._hooks.add(tensor.register_post_accumulate_grad_hook, hook)
         self._frozen_gradients = {
             e: g for e, g in self._frozen_gradients.items() if e in self._traces
         }
@@ -115,8 +115,7 @@ class GradientWatch:
         return traces
 
     def close(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+        self._hooks.clear()
         self._suspects = {}
 
     def _is_still_suspect(self, entry: Entry) -> bool:

@@ -11,13 +11,17 @@ from torch import Tensor
 from ckpt_callbacks._live.inventory import Entry
 from ckpt_callbacks._live.optimizers import Group, Stepper, groups_of
 
+_PADDING = 1.01
+
 
 @dataclass(frozen=True)
 class Holding:
     groups: dict[Entry, Group]
     mastered: set[Entry]
-    outsiders: int  # trainable tensors that an optimizer holds and the models do not
-    stale_outsiders: int
+    offloaded: Set[Entry] = frozenset()  # mastered, but in no higher precision
+    outsiders: int = 0  # trainable tensors that an optimizer holds and the models do not
+    stale_outsiders: int = 0
+    unwatched_values: int = 0  # in outsiders that get gradients and stand in for nothing
 
 
 def find_holding(
@@ -26,29 +30,43 @@ def find_holding(
     """Of two optimizers that hold a tensor, the later wins. ``with_gradient`` holds tensor ids."""
     by_tensor: dict[int, tuple[Tensor, Group]] = {}
     last_groups: list[Group] = []
+    copies: dict[int, Tensor] = {}
     for stepper in steppers:
+        copies |= stepper.copies()
         last_groups = groups_of(stepper)
         for group in last_groups:
             by_tensor.update((id(tensor), (tensor, group)) for tensor in group.settings["params"])
-    groups, mastered, unheld = {}, set(), []
+    groups, mastered, offloaded, unheld = {}, set(), set(), []
     for entry in entries:
         if (found := by_tensor.get(id(entry.shard.tensor))) is not None:
             groups[entry] = found[1]
+        elif found := by_tensor.pop(id(copies.get(id(entry.shard.tensor))), None):
+            groups[entry] = found[1]
+            mastered.add(entry)
+            if found[0].element_size() <= entry.shard.tensor.element_size():
+                offloaded.add(entry)
         elif entry.shard.under_engine:
             if (index := entry.shard.engine_group) is not None and index < len(last_groups):
                 groups[entry] = last_groups[index]
                 mastered.add(entry)
         elif entry.shard.tensor.requires_grad:
             unheld.append(entry)
-    if mastered:  # the engine's flat partitions are no tensors of the user's
-        return Holding(groups, mastered, 0, 0)
+    if any(entry.shard.under_engine for entry in entries):
+        return Holding(
+            groups, mastered
+        )  # the engine's flat partitions are no tensors of the user's
     ours = {id(entry.shard.tensor) for entry in entries}
     outsiders = [found for key, found in by_tensor.items() if key not in ours]
     active = [found for found in outsiders if id(found[0]) in with_gradient]
     masters = _match_masters(unheld, active)
     trainable = [tensor for tensor, _ in outsiders if tensor.requires_grad]
     stale = sum(id(tensor) not in with_gradient for tensor in trainable)
-    return Holding(groups | masters, set(masters), len(trainable), stale)
+    # Flat master weights are often padded, and then match nothing.
+    stood_for = _PADDING * sum(entry.info.values for entry in unheld)
+    unwatched = max(0, int(sum(tensor.numel() for tensor, _ in active) - stood_for))
+    return Holding(
+        groups | masters, mastered | set(masters), offloaded, len(trainable), stale, unwatched
+    )
 
 
 def _match_masters(unheld: list[Entry], active: list[tuple[Tensor, Group]]) -> dict[Entry, Group]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ckpt_callbacks._live.optimizers import innermost
+from ckpt_callbacks._outputs.sinks import Log
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -24,16 +25,18 @@ class Host:
     models: Mapping[str, nn.Module]  # by the prefix of their tensors' names
     optimizers: list[Optimizer]  # the monitor takes them out
 
-    # Sends scalars to the framework's loggers, its TensorBoard writer included.
-    log_scalars: Callable[[dict[str, float], int], None] | None = None
+    # The framework's loggers by name, its TensorBoard writer included. Asked on the main rank only.
+    loggers: Callable[[], Iterable[tuple[str, Log]]] = tuple
     writer: Callable[[], SummaryWriter | None] = lambda: None  # asked on the main rank only
     promised_log_dir: str | None = None  # where a writer that the user has yet to start will write
+    nickname: str = ""  # tells this monitor's curves from those of another in the same run
     output_dir: str | None = "."  # None when the framework has been told to write nothing
     checkpoint_dirs: Sequence[str] = ()  # looked at after each save that is announced
     project_dir: str | None = None  # where the user may save without any announcement
     announces_saves: bool = False
 
     first_step: int = 0  # where a resumed run starts, when there is no saved monitor state
+    resumed_from: str | None = None
     may_load_later: bool = False  # weights may be loaded between the start and the first step
     progress: Callable[[], float | None] = lambda: None
     autocast_dtype: torch.dtype | None = None

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Literal
@@ -12,8 +14,9 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from ckpt_callbacks._diff.categories import kinds_of
-from ckpt_callbacks._diff.names import named_modules
-from ckpt_callbacks._live.shards import Shard, flat_shards, resharded, shard_of
+from ckpt_callbacks._diff.names import named_modules, unwrapped
+from ckpt_callbacks._live.packing import unpacked_size
+from ckpt_callbacks._live.shards import Released, Shard, flat_shards, resharded, shard_of
 from ckpt_callbacks._rules.evidence import TensorInfo
 
 _OWN_ATTRIBUTES = frozenset(vars(nn.Module()))
@@ -42,9 +45,13 @@ class Entry:
 
 
 class Inventory:
-    def __init__(self, models: Mapping[str, nn.Module]) -> None:
-        self.models = models
+    def __init__(self, models: Mapping[str, nn.Module], wrappers: Iterable[nn.Module] = ()) -> None:
+        """``wrappers`` are around the models. FSDP keeps the weights in its wrapper."""
+        self.prefixes = list(models)
         self.entries: dict[str, Entry] = {}
+        self._wrappers = weakref.WeakSet([*wrappers, *models.values()])
+        self._models = {key: weakref.ref(unwrapped(model)) for key, model in models.items()}
+        self._kept_alive = list(self._wrappers)
 
     @property
     def is_sharded(self) -> bool:
@@ -52,15 +59,36 @@ class Inventory:
 
     def refresh(self) -> None:
         """Walk the models again: layers are added, replaced and unfrozen during a run."""
-        walk = _Walk(self.entries)
-        for prefix, model in self.models.items():
+        models = {key: model for key, ref in self._models.items() if (model := ref()) is not None}
+        if len(models) < len(self._models):
+            return
+        walk = _Walk(self.entries, self._wrappers)
+        for prefix, model in models.items():
             walk.add_model(prefix, model)
         walk.add_unregistered()
         self.entries = walk.finish()
 
+    def release(self) -> None:
+        """Let the models be freed. What is known of their tensors stays, without the values."""
+        self._kept_alive, nowhere = [], nn.Module()
+        self.entries = {
+            name: Entry(entry.info, Released(entry.shard), nowhere)
+            for name, entry in self.entries.items()
+        }
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """The tensors as they are now. After ``release()``, only within this block."""
+        try:
+            self.refresh()
+            yield
+        finally:
+            if not self._kept_alive:
+                self.release()
+
 
 class _Walk:
-    def __init__(self, previous: Mapping[str, Entry]) -> None:
+    def __init__(self, previous: Mapping[str, Entry], wrappers: Iterable[nn.Module]) -> None:
         self._previous = previous
         self._entries: dict[str, Entry] = {}
         self._modules: dict[str, nn.Module] = {}
@@ -70,11 +98,16 @@ class _Walk:
         self._aliases: dict[str, list[str]] = {}
         self._stand_ins: dict[int, Tensor] = {}
         self._misspelt: dict[str, str] = {}
+        self._flattened: dict[int, dict[str, Shard]] = {}
+        self._find_flattened(wrappers)
+
+    def _find_flattened(self, models: Iterable[nn.Module]) -> None:
+        for module, attribute, shard in flat_shards(models):
+            self._flattened.setdefault(id(module), {})[attribute] = shard
 
     def add_model(self, prefix: str, model: nn.Module, unregistered: _Unregistered = "") -> None:
-        flattened: dict[int, dict[str, Shard]] = {}
-        for module, attribute, shard in flat_shards(model):
-            flattened.setdefault(id(module), {})[attribute] = shard
+        if unregistered:
+            self._find_flattened([model])
         for path, module in named_modules(model):
             if id(module) in self._module_names:
                 continue
@@ -84,7 +117,7 @@ class _Walk:
             inherited = self._misspelt.get(path.rpartition(".")[0])
             if typo := _typo(module, _MODULE_TYPOS, "module") or inherited:
                 self._misspelt[path] = typo
-            for attribute, shard in flattened.get(id(module), {}).items():
+            for attribute, shard in self._flattened.get(id(module), {}).items():
                 name = _joined(path, attribute)
                 if (first_name := self._tensor_names.setdefault(id(shard), name)) == name:
                     self._add(path, attribute, shard, unregistered)
@@ -168,13 +201,15 @@ class _Walk:
             or ((entry.info.shape, entry.info.dtype) != (shape, dtype))
         ):
             module = self._modules[path]
+            stored = 0 if nn.parameter.is_lazy(tensor) else math.prod(shape)
+            unpacked = unpacked_size(module, attribute, tensor, stored)
             info = TensorInfo(
                 name=name,
                 shape=shape,
-                values=0 if nn.parameter.is_lazy(tensor) else math.prod(shape),
+                values=unpacked or stored,
                 dtype=dtype,
                 kind="",
-                is_buffer=is_buffer,
+                is_buffer=is_buffer and not unpacked,
                 beside_statistics=isinstance(getattr(module, "running_mean", None), Tensor),
                 unregistered=unregistered,
                 bypassed=self._is_bypassed(path),

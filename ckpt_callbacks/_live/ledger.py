@@ -15,7 +15,8 @@ from ckpt_callbacks._rules.evidence import (
     Said,
     TensorEvidence,
     TensorInfo,
-    names_under,
+    Unread,
+    expected_names,
 )
 from ckpt_callbacks._rules.membership import GRACE_STEPS
 
@@ -30,8 +31,8 @@ class Ledger:
         self.tensors: dict[str, TensorEvidence] = {}
         # Moved with a gradient since the last logged check.
         self.learned_in_window: set[str] = set()
-        self._age = 0
-        self._opening = False
+        self._age = self._last_step = 0
+        self._opening = self._toggles = self._is_set_up = False
         self._infos: tuple[TensorInfo, ...] = ()
         self._expected: dict[str, list[str]] = {}
         self._critical: dict[str, list[str]] = {}
@@ -53,23 +54,30 @@ class Ledger:
             if seen.ignored:
                 continue
             tensor = earlier.get(info.name)
-            if tensor is None or seen.new or tensor.trainable != bool(seen.trainable):
-                learned = not seen.trainable and info.name in self._learners
-                tensor = TensorEvidence(info, has_learned=learned)
+            if tensor is None or tensor.trainable != bool(seen.trainable):
+                tensor = self._afresh(info, seen, tensor, step)
+            elif seen.new and not seen.unreadable:
+                tensor = self._afresh(info, seen, None, step)
+            elif seen.guarded:
+                self._advance_frozen(tensor, seen, real_steps)
             self.tensors[info.name], tensor.info = tensor, info
-            if seen.trainable or seen.moved or tensor.moved or seen.new or seen.leftover_steps:
+            if seen.trainable or seen.guarded or tensor.moved:
                 _describe(tensor, seen)
+                has_begun = self._age > 0 or run.stalled_batches >= self._options.patience_steps
+                tensor.unread_checks = tensor.unread_checks + has_begun if seen.unreadable else 0
             tensor.diverged = bool(real_steps and seen.replicated and seen.differs)
             if seen.measured:
                 _measure(tensor, seen, totals.tolist())
                 self._advance(tensor, seen, real_steps)
         self._note_learners(bool(run.has_optimizer))
+        self._last_step, self._is_set_up = step, self._age >= GRACE_STEPS
         if sighting.infos is not self._infos:
             self._match_components(sighting.infos)
         return RunEvidence(
             tensors=self.tensors,
             step=step,
             age=self._age,
+            new_steps=real_steps,
             patience=self._options.patience_steps,
             every_n_steps=self._options.every_n_steps,
             final=final,
@@ -80,6 +88,8 @@ class Ledger:
             has_optimizer=bool(run.has_optimizer),
             outsiders=int(run.outsiders),
             stale_outsiders=int(run.stale_outsiders),
+            unwatched_values=int(run.unwatched_values),
+            toggles=self._toggles,
             managed=self._managed,
             skipped_steps=int(run.skipped_steps),
             zero_rate_steps=-int(run.minus_zero_rate_steps),
@@ -89,6 +99,27 @@ class Ledger:
             critical=self._named(self._critical),
             said=said,
         )
+
+    def _afresh(
+        self, info: TensorInfo, seen: TensorSighting, flipped: TensorEvidence | None, step: int
+    ) -> TensorEvidence:
+        """For a tensor that is new, or that was ``flipped`` until its flag changed."""
+        has_learned = info.name in self._learners
+        tensor = TensorEvidence(info, has_learned=has_learned and not seen.trainable)
+        if flipped is not None and has_learned:
+            self._toggles |= bool(seen.trainable)
+            if self._is_set_up and not seen.trainable:
+                tensor.frozen_between = self._last_step, step
+        return tensor
+
+    def _advance_frozen(
+        self, tensor: TensorEvidence, seen: TensorSighting, real_steps: int
+    ) -> None:
+        tensor.still_steps = 0 if seen.moved else tensor.still_steps + real_steps
+        if seen.moved:
+            tensor.moves_frozen = True
+            self._toggles |= tensor.has_learned
+            self.learned_in_window.add(tensor.name)
 
     def _advance(self, tensor: TensorEvidence, seen: TensorSighting, real_steps: int) -> None:
         if not (real_steps or seen.moved):
@@ -142,9 +173,7 @@ class Ledger:
 
     def _match_components(self, infos: tuple[TensorInfo, ...]) -> None:
         self._infos, parameters = infos, [info for info in infos if not info.is_buffer]
-        for pattern in self._options.expect_update:
-            names = names_under(pattern, parameters)
-            self._expected[str(pattern)] = [info.name for info in parameters if info.name in names]
+        self._expected = expected_names(self._options.expect_update, infos)
         for word in self._options.categories.critical:
             self._critical[word] = [info.name for info in parameters if word in info.name.lower()]
 
@@ -157,6 +186,7 @@ class Ledger:
 
 def _describe(tensor: TensorEvidence, seen: TensorSighting) -> None:
     tensor.trainable, tensor.checked = bool(seen.trainable), not seen.unreadable
+    tensor.unread = Unread(int(seen.unreadable))
     tensor.expect_frozen, tensor.moved = bool(seen.expect_frozen), bool(seen.moved)
     tensor.held, tensor.mastered = bool(seen.held), bool(seen.mastered)
     tensor.line_search, tensor.scheduled = bool(seen.line_search), bool(seen.scheduled)

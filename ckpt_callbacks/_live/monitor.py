@@ -1,7 +1,8 @@
-"""The engine behind every adapter. Checks, collectives and raising all happen on its one clock."""
+"""The engine behind every adapter. Checks and collectives all happen on its one clock."""
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -9,68 +10,73 @@ import torch
 
 from ckpt_callbacks._errors import ParamUpdateError, ParamUpdateWarning
 from ckpt_callbacks._live.clock import Batch, Clock
+from ckpt_callbacks._live.hooks import is_capturing
 from ckpt_callbacks._live.host import Host
+from ckpt_callbacks._live.instances import wrappers_around
 from ckpt_callbacks._live.inventory import Inventory
+from ckpt_callbacks._live.ledger import Ledger
 from ckpt_callbacks._live.options import Options
 from ckpt_callbacks._live.publisher import Publisher, Results
 from ckpt_callbacks._live.ranks import RankFault, Ranks
 from ckpt_callbacks._live.reduction import Reducer
 from ckpt_callbacks._live.replicas import Replicas
-from ckpt_callbacks._live.saving import SaveWatch, watches_saves
+from ckpt_callbacks._live.saving import Saves
 from ckpt_callbacks._live.schedule import Schedule
-from ckpt_callbacks._live.startup import DeviceCheck, greeting, main_device
+from ckpt_callbacks._live.startup import DeviceCheck, greeting, main_device, require_matches
 from ckpt_callbacks._live.state import State
 from ckpt_callbacks._live.weights import Verdict, WeightCheck
 from ckpt_callbacks._rules.evidence import TensorInfo
 from ckpt_callbacks._rules.finding import Finding
+from ckpt_callbacks._rules.weights import NON_FINITE
 
 
 class Monitor:
+    """One run. Once it has ended, it keeps no model alive and still checks saves."""
+
     def __init__(self, host: Host, options: Options, results: Results) -> None:
-        self._host, self._options, self._results = host, options, results
-        if options.source == "checkpoints" and not watches_saves(host, options):
-            raise ValueError(
-                'source="checkpoints" needs checkpoint_dir: the folder that you save to'
-            )
+        self._options, self._results = options, results
         self._ranks = Ranks()
         self._publisher = Publisher(host, options, results, is_main=self._ranks.rank == 0)
         self._schedule = Schedule(options.every_n_steps, options.patience_steps, host.first_step)
-        self._label = host.first_step
-        self._inventory = Inventory(host.models)
-        self._replicas = Replicas([*host.wrappers, *host.models.values()])
+        self._label, self._may_load_later = host.first_step, host.may_load_later
+        wrappers = [*host.wrappers, *host.models.values()]
+        wrappers += wrappers_around(wrappers)
+        self._inventory, self._replicas = Inventory(host.models, wrappers), Replicas(wrappers)
         self._reducer = Reducer(self._ranks)
         self.clock = Clock(host, between_ranks=self._ranks.together)
+        self._ledger: Ledger | None = None
         self._weights: WeightCheck | None = None
-        self._saved: SaveWatch | None = None
+        self._saves: Saves | None = None
         self._device: DeviceCheck | None = None
-        self._active, self._finished = True, False
+        self._active, self._finished, self._is_broken = True, False, False
+        self._may_be_good = False  # the save that is under way has been inspected
 
-    def start(self, state: State | None = None) -> None:
+    def start(self, host: Host, state: State | None = None) -> None:
         try:
             verdict = Verdict()
             with self._guarded():
-                verdict = self._set_up(state)
-            if self._active:
-                self._require_matches()
+                verdict = self._set_up(host, state)
+            if self._active and (self._ranks.size == 1 or self._is_shared):
+                require_matches([info for info, _ in self._tensors()], self._options)
             with self._guarded():
-                self._conclude(verdict, logged=False)
+                self._publisher.publish(verdict.findings, self._label)
         except BaseException:
             self.abort()
             raise
 
     def on_batch(self, batch: Batch, label: int | None = None) -> None:
         """The one call per batch. ``label`` is the step's number in the plots."""
-        if not self._active:
+        if not self._active or is_capturing():
             return
-        clock, schedule, saved = self.clock, self._schedule, self._saved
+        schedule, saves = self._schedule, self._saves
         try:
-            steps = clock.tick(batch)
+            steps = self.clock.tick(batch)
         except Exception as error:
             self._switch_off(error)
             return
-        if saved is not None and (saved.announced or steps):
+        if saves is not None and (saves.are_announced or steps):
             self.collect_saves()  # they belong to the step before this one
-        due = schedule.is_due(steps, clock.stalled_batches, clock.skipped_steps)
+        due = schedule.is_due(steps, self.clock)
         if steps:
             self._label = schedule.step if label is None else label
         if self._device is not None:
@@ -82,25 +88,42 @@ class Monitor:
                 schedule.step + 1 >= schedule.next_check
             )
 
+    def before_save(self, *, replaces: bool, collective: bool) -> None:
+        """Raises if the model is not finite. Once a run has ended, only to spare what the save
+        ``replaces``: its user may want the broken weights to look into.
+        """
+        self._may_be_good = False
+        if self._saves is None or self._is_broken or not (self._active or replaces):
+            return
+        with self._guarded():
+            findings = self._saves.inspect(collective=collective)
+            self._may_be_good = not findings
+            if self._publisher.stops(findings) or not self._publisher.has_said(NON_FINITE.name):
+                self._publisher.publish(findings, self._label)
+
     def on_save(self, path: str) -> None:
         """The current weights are being saved to ``path``. A finished run's saves count too."""
-        if self._saved is not None and (self._active or self._finished):
+        if self._saves is not None and self._checks_saves:
             with self._guarded():
-                self._saved.announce(path)
+                self._saves.announce(path, is_good=self._may_be_good)
+
+    def on_load(self, path: str) -> None:
+        if self._saves is not None:
+            self._saves.gate.note_good(path, None)
 
     def collect_saves(self) -> None:
-        if self._saved is not None and (self._active or self._finished) and self._saved.has_news():
+        if self._saves is not None and self._checks_saves and self._saves.has_news():
             with self._guarded():
-                self._saved.collect()
+                self._saves.collect()
                 if not self._ranks.together:
-                    self._act_alone(self._pending(met=False))
+                    self._act_alone(self._saves.pending(met=False))
 
     def check_save(self, path: str) -> None:
-        if self._saved is not None:
-            self._act_alone(self._saved.check_path(path))
+        if self._saves is not None:
+            self._act_alone(self._saves.check_path(path))
 
     def state(self) -> State:
-        ledger = self._weights.ledger if self._weights else None
+        ledger = self._ledger
         has_learned = ledger is None or ledger.has_learned or ledger.resumed
         return State(self._schedule.step, has_learned, list(self._results.findings))
 
@@ -111,6 +134,7 @@ class Monitor:
         self._label = state.step
         if self._weights is not None:
             self._weights.resume(state.step, state.has_learned)
+        if self._active:
             self.clock.before_first_step = self._after_loading
         self._publisher.restore(state.findings)
 
@@ -124,41 +148,60 @@ class Monitor:
     def close(self) -> None:
         try:
             self.finish()
-            if self._active and watches_saves(self._host, self._options):
+            if self._active and self._saves is not None and self._saves.are_watched:
                 with self._guarded():
-                    met = self._ranks.meet(self._replicas.uneven)
-                    if self._saved is not None:
-                        self._saved.collect(final=True)
-                    self._conclude(Verdict(self._pending(met)), logged=False)
+                    met = self._meet()
+                    self._saves.collect(final=True)
+                    self._publisher.publish(self._saves.pending(met), self._label)
         finally:
             self.abort()
 
-    def abort(self, fault: str | None = None) -> None:
+    def abort(self) -> None:
         """Let go of everything, without waiting for any other rank."""
-        self._active = False
-        self._ranks.leave(fault)
+        self._ranks.leave()
+        if not self._active:
+            return
         observer = self._weights.observer if self._weights else None
-        for part in (self.clock, observer, self._saved, self._device, self._publisher):
+        parts = self.clock, observer, self._saves, self._device, self._replicas, self._publisher
+        self._active, self._weights, self._device = False, None, None
+        for part in parts:
             if part is not None:
                 with suppress(Exception):
                     part.close()
+        self._inventory.release()
 
-    def _set_up(self, state: State | None) -> Verdict:
-        host, options, inventory = self._host, self._options, self._inventory
+    @property
+    def _checks_saves(self) -> bool:
+        return self._active or self._finished
+
+    @property
+    def _is_shared(self) -> bool:
+        """Whether the ledger lists the tensors of all ranks."""
+        return self._weights is not None and bool(self._weights.infos)
+
+    def _set_up(self, host: Host, state: State | None) -> Verdict:
+        options, inventory, clock = self._options, self._inventory, self.clock
         inventory.refresh()
         entries = list(inventory.entries.values())
         self._ranks.device = main_device(entries)
-        self.clock.start()
+        clock.start()
+        clock.before_first_step = self._after_loading
         if options.source == "memory":
             step = self._schedule.step
-            self._weights = WeightCheck(host, options, inventory, self.clock, self._replicas, step)
-            self.clock.before_first_step = self._after_loading
+            self._weights = WeightCheck(host, options, inventory, clock, self._replicas, step)
+            self._ledger = self._weights.ledger
         if state is not None:
             self.restore(state)
-        if self._ranks.rank == 0:
-            self._saved = SaveWatch(
-                host, options, inventory, self.clock, self._publisher, self._learned, self._position
-            )
+        self._saves = Saves(
+            host,
+            options,
+            inventory,
+            clock,
+            self._ranks,
+            self._publisher,
+            self._learned,
+            self._position,
+        )
         if options.device_check:
             self._device = DeviceCheck(host, entries)
             self._results.device_report = self._device.report
@@ -173,17 +216,10 @@ class Monitor:
 
     def _tensors(self) -> list[tuple[TensorInfo, bool]]:
         """With whether each is trainable. Those of all ranks, where they have been shared."""
-        if self._weights is not None and self._weights.infos:
-            return [(t.info, t.trainable) for t in self._weights.ledger.tensors.values()]
+        if self._weights is not None and self._is_shared:
+            trainable = {t.name for t in self._weights.ledger.tensors.values() if t.trainable}
+            return [(info, info.name in trainable) for info in self._weights.infos]
         return [(e.info, e.shard.tensor.requires_grad) for e in self._inventory.entries.values()]
-
-    def _require_matches(self) -> None:
-        infos = self._weights.infos if self._weights is not None else ()
-        if not infos and self._ranks.size == 1:
-            infos = tuple(entry.info for entry in self._inventory.entries.values())
-        if names := [name for info in infos for name in (info.name, *info.aliases)]:
-            self._options.expect_update.require_matches(names)
-            self._options.expect_frozen.require_matches(names)
 
     def _complete_device_check(self) -> None:
         device, self._device = self._device, None
@@ -192,8 +228,7 @@ class Monitor:
         with self._guarded():
             report = self._results.device_report = device.complete()
             self._publisher.device(report, self._label, device.odd_ranks)
-            findings = self._publisher.record(report.findings, self._label)
-            self._publisher.act(findings, may_raise=False)
+            self._publisher.publish(report.findings, self._label, may_raise=False)
 
     def _check(self, *, logged: bool, final: bool) -> None:
         if not self._active:
@@ -202,20 +237,13 @@ class Monitor:
             met = self._meet()
             verdict = self._judge(met, logged=logged, final=final)
             self._schedule.plan(verdict.steps_to_next, logged)
-            if self._saved is not None:
-                self._saved.at_check()
-            verdict.findings.extend(self._pending(met))
-            self._conclude(verdict, logged=logged)
+            findings = verdict.findings
+            if self._saves is not None:
+                findings = self._saves.at_check(findings, met)
+            self._publisher.publish_check(verdict.report, findings, self._label, logged=logged)
 
     def _meet(self) -> bool:
-        was_lost = self._ranks.lost
-        met = self._ranks.meet(self._replicas.uneven)
-        if self._ranks.lost and not was_lost:
-            self._publisher.warn(
-                "ParamUpdateMonitor no longer waits for the other ranks, which do not come to its "
-                "checks. Create it on every rank, and call step() on all of them."
-            )
-        return met
+        return self._ranks.meet(self._replicas.uneven)
 
     def _judge(self, met: bool, *, logged: bool, final: bool) -> Verdict:
         if self._weights is None or not (met or self._may_judge_alone()):
@@ -231,7 +259,7 @@ class Monitor:
         return self._replicas.are_whole or not self._ranks.together
 
     def _learned(self) -> list[str]:
-        tensors = self._weights.ledger.tensors.values() if self._weights else ()
+        tensors = self._ledger.tensors.values() if self._ledger else ()
         return [tensor.name for tensor in tensors if tensor.has_learned]
 
     def _position(self) -> tuple[int, int]:
@@ -240,38 +268,13 @@ class Monitor:
     def _after_loading(self) -> None:
         # Writes through ``.data`` leave no trace, so a loop's snapshots are always taken again.
         if self._weights is not None:
-            self._weights.observer.retake_if_reloaded(certain=self._host.may_load_later)
-        if self._saved is not None:
-            self._saved.after_loading()
+            self._weights.observer.retake_if_reloaded(certain=self._may_load_later)
+        if self._saves is not None:
+            self._saves.after_loading()
 
     def _act_alone(self, findings: list[Finding]) -> None:
         # The other ranks would wait for ever for one that raises without them.
-        if findings:
-            recorded = self._publisher.record(findings, self._label)
-            self._publisher.act(recorded, may_raise=self._ranks.size == 1)
-
-    def _pending(self, met: bool) -> list[Finding]:
-        """The findings on saves, which only the main rank reads."""
-        findings: list[Finding] = []
-        if self._saved is not None:
-            findings, self._saved.pending = self._saved.pending, []
-        if met and watches_saves(self._host, self._options):
-            shared = self._ranks.share_json([finding.to_dict() for finding in findings])
-            return [Finding(**finding) for finding in shared[0]]
-        return findings
-
-    def _conclude(self, verdict: Verdict, *, logged: bool) -> None:
-        publisher, findings = self._publisher, verdict.findings
-        if verdict.report is not None:
-            publisher.keep(verdict.report)
-            for note in verdict.report.notes:
-                publisher.note(note)
-            if logged or publisher.stops(findings):
-                publisher.log(verdict.report, self._label)
-        if findings or logged:
-            publisher.act(publisher.record(findings, self._label))
-        if publisher.fault is not None:
-            raise publisher.fault
+        self._publisher.publish(findings, self._label, may_raise=self._ranks.size == 1)
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -285,11 +288,13 @@ class Monitor:
             self._switch_off(error)
 
     def _switch_off(self, error: Exception) -> None:
-        if self._active:
-            fault = (
-                str(error) if isinstance(error, RankFault) else f"{type(error).__name__}: {error}"
-            )
-            self.abort(fault)
-            self._publisher.warn(
-                f"ParamUpdateMonitor has switched itself off; training goes on. {fault}"
-            )
+        if self._is_broken:
+            return
+        self._is_broken, self._finished, fault = True, False, str(error)
+        if not isinstance(error, RankFault):
+            fault = f"{type(error).__name__}: {error}\n{''.join(traceback.format_exception(error))}"
+        self._ranks.leave(fault)
+        try:
+            self._publisher.switched_off(fault.rstrip(), self._schedule.step, self._label)
+        finally:
+            self.abort()

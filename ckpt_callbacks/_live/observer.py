@@ -23,7 +23,13 @@ from ckpt_callbacks._live.replicas import Replicas
 from ckpt_callbacks._live.reverts import RevertWatch
 from ckpt_callbacks._live.sighting import RunSighting, Sighting, TensorSighting
 from ckpt_callbacks._live.snapshots import Reading, Snapshots
-from ckpt_callbacks._rules.evidence import LONG_PATIENCE_FACTOR, TensorInfo, names_under
+from ckpt_callbacks._rules.evidence import (
+    LONG_PATIENCE_FACTOR,
+    TensorInfo,
+    Unread,
+    expected_names,
+    names_under,
+)
 
 _IGNORED, _UNWATCHED = TensorSighting(ignored=True), TensorSighting()
 _NO_TRACE = Trace()
@@ -45,21 +51,28 @@ class Observer:
         self._infos: tuple[TensorInfo, ...] = ()
         self._ignored: set[str] = set()
         self._expect_frozen: set[str] = set()
+        self._expect_update: list[list[str]] = []
+        self._newly_frozen: Set[str] = set()
         self._trainable: set[Entry] = set()
         self._guarded_entries: set[Entry] = set()
         self._leftovers: list[Entry] = []
+        self._toggles = False  # a trainable tensor has been seen with its flag off
         self._versions: list[int] | None = None
-        self._holding = Holding({}, set(), 0, 0)
+        self._holding = Holding({}, set())
 
-    def observe(self, *, refresh: bool, between_ranks: bool) -> Sighting:
+    def observe(self, *, refresh: bool, between_ranks: bool, final: bool) -> Sighting:
         real_steps = self._clock.settle()
         traces = self.gradients.collect()
         entries = self._current_entries()
         steppers = self._clock.steppers
         self._holding = find_holding(entries, steppers, self.gradients.outsiders_with_gradient)
         watched = [entry for entry in entries if entry.info.name not in self._ignored]
-        self._trainable = {e for e in watched if self._is_trainable(e, traces.get(e, _NO_TRACE))}
-        guarded = self._guarded([entry for entry in watched if entry not in self._trainable])
+        trained = self._trainable
+        self._trainable = {
+            e for e in watched if self._is_trainable(e, traces.get(e, _NO_TRACE), final)
+        }
+        self._toggles |= not all(entry.shard.tensor.requires_grad for entry in self._trainable)
+        guarded = self._guarded([e for e in watched if e not in self._trainable], trained)
         self._guarded_entries = guarded
         values = self._values()
         readings = self._snapshots.check(values, guarded, refresh)
@@ -80,9 +93,14 @@ class Observer:
         run = self._sight_run(entries, traces, real_steps)
         return Sighting(self._infos, tensors, totals, run, digests)
 
-    def follow(self, suspects: Set[str], unexplained: Set[str], learning: Set[str]) -> None:
-        """Set the hooks for the next interval. ``unexplained`` suspects get a forward probe."""
-        entries = self._inventory.entries
+    def follow(
+        self, suspects: Set[str], unexplained: Set[str], learning: Set[str], frozen: Set[str]
+    ) -> None:
+        """Set the hooks for the next interval.
+
+        ``unexplained`` suspects get a forward probe, and ``frozen`` tensors a fingerprint.
+        """
+        entries, self._newly_frozen = self._inventory.entries, frozen
         followed = [entries[name] for name in suspects if name in entries]
         owners = {
             entry: group.stepper
@@ -140,9 +158,10 @@ class Observer:
             self._infos = infos
             self._ignored = names_under(self._options.ignore, infos)
             self._expect_frozen = names_under(self._options.expect_frozen, infos)
+            self._expect_update = list(expected_names(self._options.expect_update, infos).values())
         return entries
 
-    def _is_trainable(self, entry: Entry, trace: Trace) -> bool:
+    def _is_trainable(self, entry: Entry, trace: Trace, final: bool) -> bool:
         if entry.info.is_buffer:
             return False
         if entry.shard.tensor.requires_grad:
@@ -153,6 +172,8 @@ class Observer:
             return flag_was_on or (trace.present > 0 and entry.module in self.gradients.toggled)
         if (group := self._holding.groups.get(entry)) is None or entry not in self._trainable:
             return False
+        if final and not self._toggles:  # the run's end comes without a look at the last step
+            return False
         patience = self._options.patience_steps
         if not group.stepper.last_real_step and self._options.expect_update.matches(
             entry.info.name
@@ -160,15 +181,18 @@ class Observer:
             patience *= LONG_PATIENCE_FACTOR  # its turn may be yet to come
         return self._clock.real_steps - group.stepper.last_real_step < patience
 
-    def _guarded(self, frozen: list[Entry]) -> set[Entry]:
+    def _guarded(self, frozen: list[Entry], trained: Set[Entry]) -> set[Entry]:
         """The frozen tensors that are worth a fingerprint. The others are never read."""
         held = [entry for entry in frozen if entry in self._holding.groups]
         self._leftovers = [entry for entry in held if entry.shard.gradient() is not None]
         norms = {e.module for e in frozen if e.info.beside_statistics and not e.info.is_buffer}
         norms -= {entry.module for entry in self._trainable}
+        trainable = {entry.info.name for entry in self._trainable}
+        copies = (names for names in self._expect_update if trainable.isdisjoint(names))
+        named = self._expect_frozen.union(self._newly_frozen, *copies)
         return {
             *self._leftovers,
-            *(entry for entry in frozen if entry.info.name in self._expect_frozen),
+            *(entry for entry in frozen if entry.info.name in named or entry in trained),
             *(e for e in frozen if e.module in norms and e.info.name.endswith(("_mean", "_var"))),
         }
 
@@ -177,7 +201,8 @@ class Observer:
     ) -> TensorSighting:
         group, mastered = self._holding.groups.get(entry), entry in self._holding.mastered
         looks, present, size = trace.looks, trace.present, trace.size
-        if (group is None or mastered) and trace.hooked:
+        hooked = trace.hooked and not self._clock.replays  # a replay fires no hook
+        if (group is None or mastered) and hooked:
             # No optimizer steps this very tensor, so backward is the place to look.
             looks, present = real_steps, trace.arrivals
             size = max(size, trace.arrival_size) if trace.arrivals else 0.0
@@ -188,14 +213,15 @@ class Observer:
         sighting = TensorSighting(
             trainable=entry in self._trainable,
             expect_frozen=entry.info.name in self._expect_frozen,
-            unreadable=entry not in self._snapshots,
+            guarded=entry in self._guarded_entries,
+            unreadable=0 if entry in self._snapshots else entry.shard.unread or Unread.NO_MEMORY,
             new=reading is None,
             measured=reading is not None and reading.totals is not None,
             estimated=reading is not None and not reading.exact,
             moved=reading is not None and reading.moved,
             reverted=reading is not None and reading.reverted,
             followed=trace.followed,
-            hooked=trace.hooked,
+            hooked=hooked,
             out_of_sight=entry.shard.under_engine,
             looks=looks,
             present=present,
@@ -211,13 +237,18 @@ class Observer:
             if entry.shard.under_engine:  # another rank has its master weights, and its group
                 return sighting
             return sighting._replace(
-                rate=1, highest_rate=1, update_per_rate=math.inf, own_steps=real_steps
+                held=group is not None and self._clock.replays,
+                rate=1,
+                highest_rate=1,
+                update_per_rate=math.inf,
+                own_steps=real_steps,
             )
         history, stepper = group.history, group.stepper
         narrow = entry.shard.tensor.dtype.itemsize < 4
         return sighting._replace(
             held=True,
-            mastered=mastered or (narrow and stepper.compensates(entry.shard.tensor)),
+            mastered=(mastered and entry not in self._holding.offloaded)
+            or (narrow and stepper.compensates(entry.shard.tensor)),
             line_search=stepper.line_search,
             scheduled=group.scheduled,
             rate=history.rate,
@@ -246,9 +277,10 @@ class Observer:
             stalled_batches=clock.stalled_batches,
             not_accumulating=self._host.declares_accumulation
             or (dropped and not self._host.hand_written),
-            has_optimizer=bool(steppers) and not clock.counts_batches,
+            has_optimizer=bool(steppers) and (clock.replays or not clock.counts_batches),
             outsiders=self._holding.outsiders + len(ignored),
             stale_outsiders=self._holding.stale_outsiders,
+            unwatched_values=self._holding.unwatched_values,
             drifts_on_purpose=self._replicas.drift_on_purpose
             or any(s.averages_periodically for s in steppers),
             out_of_memory=self._snapshots.ran_out_of_memory,

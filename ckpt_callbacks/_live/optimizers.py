@@ -77,6 +77,20 @@ class Stepper:
     def parameters(self) -> Iterator[Tensor]:
         return (parameter for group in self.groups for parameter in group["params"])
 
+    def includes(self, inner: Optimizer) -> bool:
+        """Whether its groups are those of optimizers inside it, such as this one."""
+        return any(group is own for group in inner.param_groups[:1] for own in self.groups)
+
+    def copies(self) -> dict[int, Tensor]:
+        """The copies that an offloading optimizer steps, by the id of the model's tensor."""
+        return {
+            id(original): copy
+            for table in getattr(self._optimizer(), "__dict__", {}).values()
+            if isinstance(table, dict) and isinstance(next(iter(table.values()), None), Tensor)
+            for original, copy in table.items()
+            if isinstance(original, Tensor)
+        }
+
     def compensates(self, parameter: Tensor) -> bool:
         """Whether it keeps the bits that a half-precision weight cannot hold."""
         # Indexing the state would insert an entry that reaches the checkpoint.

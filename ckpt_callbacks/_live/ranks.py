@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import time
 from contextlib import suppress
 from enum import Enum, auto
@@ -19,14 +20,18 @@ import torch
 from numpy.typing import NDArray
 from torch import distributed
 
+from ckpt_callbacks._errors import warn
+from ckpt_callbacks._live.meeting import MeetingPlace
+
 # Ranks have just finished the same batch, so they normally arrive within milliseconds.
 PATIENCE_SECONDS = 30.0
 # For a rank that may well never come: it has run out of batches, or it has no monitor.
 SHORT_PATIENCE_SECONDS = 2.0
-# Inside a check the others are known to be on their way, however large their share of the work.
-_PATIENCE_INSIDE_A_CHECK = 600.0
+# Inside a check, a living rank's share of the work is at most this many times our own.
+_MOST_IMBALANCE = 4
+# The main rank alone reads checkpoints, which can take minutes.
+_PATIENCE_WITH_A_READER = 600.0
 _MOST_MISSED_MEETINGS = 2
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 1e-4, 0.05
 
 # Why a rank has left. Any other text describes a fault.
 _CLOSED, _LOST = "closed", "lost"
@@ -49,12 +54,13 @@ class Ranks:
         self.rank = distributed.get_rank() if active else 0
         self.size = distributed.get_world_size() if active else 1
         self.together = self.size > 1  # false for good once a rank has left
-        self.lost = False  # ranks stopped coming to checks without saying so
         self._missed = 0
-        self._parting = False
+        self._parting = self._saves_alone = False
+        self._met_at = 0.0
         self._shared: dict[str, dict[int, bytes]] = {}  # each topic's latest payloads, by digest
         if self.together:
-            self._place = _MeetingPlace(self.rank, self.size)
+            self._place = MeetingPlace(self.rank, self.size)
+            self._timeout = _group_timeout()
 
     def meet(self, uneven: bool = False) -> bool:
         """Whether every rank has come to this check. Only then may they reduce and share."""
@@ -63,10 +69,12 @@ class Ranks:
         if not self.together:
             return False
         outcome = self._attend(self._patience(uneven))
+        self._met_at = time.monotonic()
         self._missed = self._missed + 1 if outcome is _Outcome.MISSED else 0
         if self._missed >= _MOST_MISSED_MEETINGS:
-            self.lost = not uneven
-            self._leave(_LOST if self.lost else _CLOSED)
+            self._leave(_CLOSED if uneven else _LOST)
+            if not uneven:
+                self._warn_lost()
         return outcome is _Outcome.MET
 
     def part_after_this_check(self) -> None:
@@ -98,6 +106,29 @@ class Ranks:
     def share_json(self, value: Any) -> list[Any]:
         return [json.loads(payload) for payload in self.share("json", json.dumps(value).encode())]
 
+    def hear_main(self, value: Any) -> Any:
+        """The main rank's value, once it has finished work that only it does."""
+        self._require_all(_PATIENCE_WITH_A_READER if self.rank else PATIENCE_SECONDS)
+        return self.share_json(value)[0]
+
+    def compare_notes(self, occasion: str, note: Any, *, all_come: bool) -> list[Any]:
+        """The notes that ranks bring to an occasion outside any check, without the empty ones.
+
+        Unless they ``all_come``, the main rank may be the only one: it waits briefly, and then not
+        again until the others have shown up.
+        """
+        if not (self.together and distributed.is_initialized()):
+            return [note] if note else []
+        patience = self._patience(uneven=False)
+        if not (all_come or self.rank):
+            patience = 0 if self._saves_alone and not note else SHORT_PATIENCE_SECONDS
+        try:
+            notes, everyone = self._place.post(occasion, note, min(patience, self._timeout))
+        except RuntimeError:  # the rank that hosted the store has exited
+            return [note] if note else []
+        self._saves_alone = not everyone
+        return notes
+
     def _patience(self, uneven: bool) -> float:
         if uneven:
             return SHORT_PATIENCE_SECONDS
@@ -119,24 +150,36 @@ class Ranks:
         device = collective_device(distributed.get_backend_config(), self.device)
         tensor = torch.tensor(array, device=device).contiguous()
         # Any line since the last meeting may have failed on one rank alone.
-        if self._attend(_PATIENCE_INSIDE_A_CHECK) is not _Outcome.MET:
-            raise RankFault("Another rank left in the middle of a check.")
+        self._require_all(PATIENCE_SECONDS + _MOST_IMBALANCE * (time.monotonic() - self._met_at))
         distributed.all_reduce(tensor, operation)
         return tensor.cpu().numpy()
 
+    def _require_all(self, patience: float) -> None:
+        if self._attend(patience) is not _Outcome.MET:
+            raise RankFault("Another rank left in the middle of a check.")
+
     def _attend(self, patience: float) -> _Outcome:
         try:
-            if self._place.wait(patience):
+            if self._place.wait(min(patience, self._timeout)):
                 return _Outcome.MET
             reason = self._place.why_a_rank_left()
         except RuntimeError:  # the rank that hosted the store has exited
             reason = _CLOSED
         if reason is None:
             return _Outcome.MISSED
-        self.together, self.lost = False, reason == _LOST
+        self.together = False
+        if reason == _LOST:
+            self._warn_lost()
         if reason not in (_CLOSED, _LOST):
             raise RankFault(reason)
         return _Outcome.LEFT
+
+    def _warn_lost(self) -> None:
+        if self.rank == 0:
+            warn(
+                "ParamUpdateMonitor no longer waits for the other ranks, which do not come to its "
+                "checks. Create it on every rank, and call step() on all of them."
+            )
 
     def _leave(self, reason: str) -> None:
         if self.together:
@@ -145,49 +188,12 @@ class Ranks:
                 self._place.leave(reason)
 
 
-class _MeetingPlace:
-    """The keys that one monitor, with its twins on the other ranks, keeps in the store."""
-
-    def __init__(self, rank: int, size: int) -> None:
-        store = distributed.distributed_c10d._get_default_store()
-        # Counted in the store, which can outlive a restarted process.
-        instance = store.add(f"ckpt_callbacks/monitors/{rank}", 1)
-        self._store = distributed.PrefixStore(f"ckpt_callbacks/{instance}", store)  # type: ignore[attr-defined]
-        self._present = self._store.add("present", 1)
-        self._size = size
-        self._meeting, self._oldest_kept = 0, 1
-
-    def wait(self, patience: float) -> bool:
-        """Whether all ranks arrive in time. They all get the same answer."""
-        self._meeting += 1
-        store, outcome = self._store, f"outcome/{self._meeting}"
-        is_last = store.add(f"arrivals/{self._meeting}", 1) == self._size
-        start = time.monotonic()
-        # The store's own wait() cannot watch two keys, and logs an error when it times out.
-        while not (is_last or store.check([outcome]) or store.check(["left"])):
-            if (waited := time.monotonic() - start) > patience:
-                break
-            time.sleep(min(max(waited / 8, _SHORTEST_PAUSE), _LONGEST_PAUSE))
-        if store.compare_set(outcome, "", "met" if is_last else "missed") != b"met":
-            return False
-        past, self._oldest_kept = range(self._oldest_kept, self._meeting), self._meeting
-        for meeting in past if is_last else ():
-            with suppress(RuntimeError):  # not every store can delete
-                store.delete_key(f"arrivals/{meeting}")
-                store.delete_key(f"outcome/{meeting}")
-        return True
-
-    def everyone_has_a_monitor(self) -> bool:
-        if self._present < self._size:
-            with suppress(RuntimeError):
-                self._present = self._store.add("present", 0)
-        return self._present == self._size
-
-    def leave(self, reason: str) -> None:
-        self._store.compare_set("left", "", reason)
-
-    def why_a_rank_left(self) -> str | None:
-        return self._store.get("left").decode() if self._store.check(["left"]) else None
+def _group_timeout() -> float:
+    """We wait no longer for a rank than the run's own collectives would."""
+    with suppress(AttributeError, IndexError, RuntimeError):  # not every backend shows it
+        group: Any = distributed.group.WORLD
+        return float(group._get_backend(group._device_types[0]).options._timeout.total_seconds())
+    return math.inf
 
 
 def _digest(payload: bytes) -> int:

@@ -8,24 +8,13 @@ from typing import Any
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ckpt_callbacks._live.instances import live_instances
 from ckpt_callbacks._live.inventory import Entry
 
 
 class Replicas:
     def __init__(self, models: Iterable[nn.Module]) -> None:
-        modules = {id(module): module for model in models for module in model.modules()}
-        self._wrappers: list[Any] = [
-            m for m in modules.values() if isinstance(m, DistributedDataParallel)
-        ]
-        if not self._wrappers and distributed.is_available() and distributed.is_initialized():
-            # A model does not know its wrapper, and code that bypasses it passes the bare model.
-            self._wrappers = [
-                wrapper
-                for wrapper in live_instances(DistributedDataParallel)
-                if hasattr(wrapper, "reducer")  # it was built to the end
-                and id(wrapper.module) in modules
-            ]
+        modules = {module for model in models for module in model.modules()}
+        self._wrappers: list[Any] = [m for m in modules if isinstance(m, DistributedDataParallel)]
         # Beyond a smaller group, the same name may stand for another tensor.
         self._across_all_ranks = [
             wrapper
@@ -46,6 +35,9 @@ class Replicas:
     @property
     def drift_on_purpose(self) -> bool:
         return self.uneven or any(map(_steps_locally, self._wrappers))
+
+    def close(self) -> None:
+        self._wrappers, self._across_all_ranks = [], []
 
     def among(self, entries: Iterable[Entry]) -> set[Entry]:
         kept_equal = {

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from ckpt_callbacks._live.clock import Clock
 from ckpt_callbacks._rules.stepping import SKIPS_TO_STOP, SKIPS_TO_WARN, STALL_BATCHES
+
+# Steps may be taken without any hook firing, as when a CUDA graph is replayed.
+_OVERDUE_TO_CHECK = 3
 
 
 class Schedule:
@@ -11,24 +15,33 @@ class Schedule:
         self.restart(step)
 
     def restart(self, step: int) -> None:
-        self.step = self.first_step = self.logged_step = step
+        self.step = self.first_step = self.logged_step = self._checked_step = step
+        self._checked_stall = 0
         self.next_check = step + 1
 
     @property
     def is_logged(self) -> bool:
         return self.step // self._every > self.logged_step // self._every
 
-    def is_due(self, steps: int, stalled_batches: int, skipped_steps: int) -> bool:
+    def is_due(self, steps: int, clock: Clock) -> bool:
         """Add a batch's steps, and say whether to check now."""
         self.step += steps
         if steps:
-            return self.step >= self.next_check or skipped_steps in (SKIPS_TO_WARN, SKIPS_TO_STOP)
-        if self.step == self.first_step and stalled_batches == self._patience:
-            return True
-        # The first of the two is the baseline from which the second sees that nothing moves.
-        return stalled_batches in (STALL_BATCHES // 2, STALL_BATCHES)
+            self._checked_stall = 0
+            skipping = clock.skipped_steps in (SKIPS_TO_WARN, SKIPS_TO_STOP)
+            return self.step >= self.next_check or skipping
+        if not (stalled := clock.stalled_batches) or stalled == self._checked_stall:
+            return False
+        # Each check during a stall is the baseline from which the next sees whether anything moves.
+        needs_baseline = clock.overdue_batches == 1 and self.step > self._checked_step
+        is_first = self.step == self.first_step and stalled == self._patience
+        is_due = needs_baseline or is_first or clock.overdue_batches == _OVERDUE_TO_CHECK
+        is_due |= stalled % (STALL_BATCHES // 2) == 0
+        self._checked_stall = stalled if is_due else 0
+        return is_due
 
     def plan(self, steps_to_verdict: int | None, logged: bool) -> None:
+        self._checked_step = self.step
         if logged:
             self.logged_step = self.step
         self.next_check = (self.step // self._every + 1) * self._every

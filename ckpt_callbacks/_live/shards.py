@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
+
+from ckpt_callbacks._rules.evidence import Unread
 
 
 def is_a(value: object, *class_names: str) -> bool:
@@ -37,6 +39,14 @@ class Shard:
     def engine_group(self) -> int | None:
         """The parameter group in which an engine updates this rank's part."""
         return None
+
+    @property
+    def unread(self) -> Unread:
+        if self.values() is not None:
+            return Unread.NOT
+        if nn.parameter.is_lazy(self.tensor):
+            return Unread.ELSEWHERE
+        return _obstacle(getattr(self.tensor, "_local_tensor", self.tensor)) or Unread.ELSEWHERE
 
     def values(self) -> Tensor | None:
         """None when they cannot be read: lazy, meta, offloaded, quantised or sparse."""
@@ -159,6 +169,17 @@ class _Zero3(_Partition):
         return None
 
 
+class Released(Shard):
+    """What is left of a shard once the monitor has let go of the model."""
+
+    __slots__ = ("is_sharded", "under_engine")
+    _NO_VALUES = torch.empty(0, device="meta")
+
+    def __init__(self, shard: Shard) -> None:
+        super().__init__(self._NO_VALUES)
+        self.is_sharded, self.under_engine = shard.is_sharded, shard.under_engine
+
+
 def shard_of(tensor: Tensor) -> Shard:
     attributes = vars(tensor)
     if "ds_tensor" in attributes:
@@ -170,12 +191,12 @@ def shard_of(tensor: Tensor) -> Shard:
     return _Distributed(tensor) if is_a(tensor, "DTensor") else Shard(tensor)
 
 
-def flat_shards(model: nn.Module) -> Iterator[tuple[nn.Module, str, Shard]]:
+def flat_shards(models: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, str, Shard]]:
     """The (module, attribute, shard) of each parameter that FSDP1 has flattened.
 
     A tied parameter comes once for each place where it is used, with the same shard.
     """
-    for wrapper in model.modules():
+    for wrapper in {module for model in models for module in model.modules()}:
         if (flat := getattr(vars(wrapper).get("_handle"), "flat_param", None)) is None:
             continue
         shards = {}
@@ -202,11 +223,28 @@ def resharded(module: nn.Module) -> dict[int, Tensor]:
 
 
 def readable(tensor: Tensor) -> Tensor | None:
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return None
-    if tensor.is_meta or tensor.is_quantized or tensor.is_nested or tensor.layout != torch.strided:
-        return None
-    if tensor.numel() and not tensor.untyped_storage().nbytes():  # freed by an offloading hook
+    if (obstacle := _obstacle(tensor)) is Unread.SUBCLASS:
+        return None if (inner := _wrapped(tensor)) is None else readable(inner)
+    if obstacle:
         return None
     plain = tensor.detach()
     return plain if type(plain) is Tensor else plain.as_subclass(Tensor)
+
+
+def _obstacle(tensor: Tensor) -> Unread:
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return Unread.SUBCLASS
+    if tensor.is_quantized or tensor.is_nested or tensor.layout != torch.strided:
+        return Unread.LAYOUT
+    # An offloading hook frees the storage and leaves the shape.
+    if tensor.is_meta or (tensor.numel() and not tensor.untyped_storage().nbytes()):
+        return Unread.ELSEWHERE
+    return Unread.NOT
+
+
+def _wrapped(tensor: Any) -> Tensor | None:
+    """The real weight inside a subclass that only changes how it is used, as float8 training's."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    inner = (value for name in names if isinstance(value := getattr(tensor, name), Tensor))
+    alike = [each for each in inner if (each.shape, each.dtype) == (tensor.shape, tensor.dtype)]
+    return alike[0] if len(alike) == 1 else None

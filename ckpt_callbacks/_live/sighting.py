@@ -15,7 +15,8 @@ class TensorSighting(NamedTuple):
     ignored: float = 0
     trainable: float = 0
     expect_frozen: float = 0
-    unreadable: float = 0
+    guarded: float = 0  # frozen, and fingerprinted
+    unreadable: float = 0  # not a flag: the reason, as an Unread
     new: float = 0  # it has no earlier snapshot to compare with
     measured: float = 0  # its row of totals is filled in
     estimated: float = 0
@@ -59,6 +60,7 @@ class RunSighting(NamedTuple):
     has_optimizer: float = 0
     outsiders: float = 0
     stale_outsiders: float = 0
+    unwatched_values: float = 0
     drifts_on_purpose: float = 0  # local SGD, or uneven inputs under Join
     out_of_memory: float = 0
 

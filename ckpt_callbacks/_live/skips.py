@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from ckpt_callbacks._live.hooks import TensorHooks
 from ckpt_callbacks._live.scalars import largest_magnitudes, to_floats
 
 _SENTINEL_VALUES = 1 << 14
@@ -23,11 +23,11 @@ _MOST_LOOKS = 1024
 class SkipDetector:
     def __init__(self, models: Sequence[nn.Module]) -> None:
         self._models = models
-        self._handles: list[RemovableHandle] = []
+        self._hooks, self._clearing_hook = TensorHooks(), TensorHooks()
         self._arrivals: dict[Tensor, Tensor] = {}  # in this batch: each gradient's sum
         self._watching_all = False
         self._gap = self._usual_gap = 0
-        self._poisoned: RemovableHandle | None = None
+        self._poisoned = False
         self._before_backward: Tensor | float | None = None
 
     def watch_all(self) -> None:
@@ -66,7 +66,7 @@ class SkipDetector:
         ]
 
     def _look(self) -> int:
-        was_poisoned = self._poisoned is not None
+        was_poisoned = self._poisoned
         if skips := self._cleared_since_last_batch():
             self._gap = 1  # this batch began the next step
         holders = [p for p in self._parameters() if p.grad is not None]
@@ -90,13 +90,13 @@ class SkipDetector:
                     0.0 if held is None else largest_magnitudes([_local(held)])[0]
                 )
 
-        self._poisoned = parameter.register_hook(unserializable_hook(before_accumulating))
+        self._clearing_hook.add(parameter.register_hook, before_accumulating)
+        self._poisoned = True
 
     def _cleared_since_last_batch(self) -> int:
         seen, self._before_backward = self._before_backward, None
-        if self._poisoned is not None:
-            self._poisoned.remove()
-            self._poisoned = None
+        self._clearing_hook.clear()
+        self._poisoned = False
         return int(seen is not None and math.isfinite(to_floats([seen])[0]))
 
     def _keep_one_sentinel(self) -> None:
@@ -106,9 +106,9 @@ class SkipDetector:
         self._hook(small[:1] or sorted(arrived, key=Tensor.numel)[:1], watching_all=False)
 
     def _hook(self, parameters: Sequence[Tensor], watching_all: bool) -> None:
-        for handle in self._handles:
-            handle.remove()
-        self._handles = [p.register_post_accumulate_grad_hook(self._arrived) for p in parameters]
+        self._hooks.clear()
+        for parameter in parameters:
+            self._hooks.add(parameter.register_post_accumulate_grad_hook, self._arrived)
         self._watching_all = watching_all
 
     def _arrived(self, parameter: Tensor) -> None:

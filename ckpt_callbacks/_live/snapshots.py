@@ -53,10 +53,15 @@ class Snapshots:
 
         Of a ``guarded`` tensor only a fingerprint is kept. ``refresh`` starts a new window.
         """
-        layouts = {e: (t.numel(), t.dtype, t.device, e in guarded) for e, t in values.items()}
+        layouts = {e: (t.numel(), t.dtype, t.device) for e, t in values.items()}
         self._snapshots = {e: s for e, s in self._snapshots.items() if s.layout == layouts.get(e)}
         try:
             readings = self._read(values, refresh)
+            # Frozen or unfrozen since: whether it moved still counts, but it needs a new snapshot.
+            for entry in readings:
+                if (self._snapshots[entry].kept is None) != (entry in guarded):
+                    readings[entry] = readings[entry]._replace(totals=None, exact=True)
+                    del self._snapshots[entry]
             self._take(
                 {e: t for e, t in values.items() if e not in self._snapshots}, layouts, guarded
             )

@@ -17,7 +17,7 @@ from ckpt_callbacks._live.inventory import Entry
 from ckpt_callbacks._live.options import Options
 from ckpt_callbacks._live.ranks import Ranks
 from ckpt_callbacks._outputs.device import device_line, odd_ranks
-from ckpt_callbacks._rules.evidence import TensorInfo
+from ckpt_callbacks._rules.evidence import TensorInfo, names_under
 
 
 def main_device(entries: Iterable[Entry]) -> torch.device:
@@ -56,6 +56,12 @@ class DeviceCheck:
         self._forwards.close()
 
 
+def require_matches(infos: Iterable[TensorInfo], options: Options) -> None:
+    if names := [name for info in infos for name in (info.name, *info.aliases)]:
+        options.expect_update.require_matches(names)
+        options.expect_frozen.require_matches(names)
+
+
 def greeting(
     tensors: Sequence[tuple[TensorInfo, bool]],
     options: Options,
@@ -63,6 +69,8 @@ def greeting(
     folder: str | None,
 ) -> str:
     """``tensors`` pairs each with whether it is trainable."""
+    ignored = names_under(options.ignore, [info for info, _ in tensors])
+    tensors = [(info, trains) for info, trains in tensors if info.name not in ignored]
     trainable = [info for info, trains in tensors if trains]
     frozen = [i for i, trains in tensors if not (trains or i.is_buffer or i.unregistered)]
     categories, steps = options.categories, counted(options.every_n_steps, "step")

@@ -9,13 +9,14 @@ from __future__ import annotations
 import weakref
 from typing import Any, Protocol
 
-import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 from torch.utils.hooks import RemovableHandle
+
+from ckpt_callbacks._live.hooks import is_capturing, uncompiled
 
 
 class Listener(Protocol):
@@ -34,9 +35,8 @@ _handles: list[RemovableHandle] = []
 def subscribe(listener: Listener) -> None:
     _listeners[:] = [*(ref for ref in _listeners if ref() is not None), weakref.ref(listener)]
     if not _handles:
-        # A compiled step() would otherwise trace the hooks, and recompile as their state changes.
-        _handles.append(register_optimizer_step_pre_hook(torch.compiler.disable(_before)))
-        _handles.append(register_optimizer_step_post_hook(torch.compiler.disable(_after)))
+        _handles.append(register_optimizer_step_pre_hook(_before))
+        _handles.append(register_optimizer_step_post_hook(_after))
 
 
 def unsubscribe(listener: Listener) -> None:
@@ -45,9 +45,10 @@ def unsubscribe(listener: Listener) -> None:
         _handles.pop().remove()
 
 
+@uncompiled
 def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     has_closure = callable(args[1] if len(args) > 1 else kwargs.get("closure"))
-    for ref in _listeners:
+    for ref in () if is_capturing() else _listeners:
         if (listener := ref()) is not None:
             try:
                 listener.before_step(optimizer, has_closure)
@@ -55,6 +56,7 @@ def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any])
                 listener.fault = error
 
 
+@uncompiled
 def _after(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     for ref in _listeners:
         if (listener := ref()) is not None:

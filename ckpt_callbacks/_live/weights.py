@@ -17,7 +17,7 @@ from ckpt_callbacks._live.reporting import Reporter
 from ckpt_callbacks._outputs.report import Report
 from ckpt_callbacks._rules.evidence import Forward, Gradient, RunEvidence, Said, TensorInfo
 from ckpt_callbacks._rules.finding import Finding
-from ckpt_callbacks._rules.live import diagnose, is_suspect, steps_to_next_verdict
+from ckpt_callbacks._rules.live import awaits_stillness, diagnose, is_suspect, steps_to_next_verdict
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,9 @@ class WeightCheck:
         self, step: int, said: Set[Said], reducer: Reducer | None, *, logged: bool, final: bool
     ) -> Verdict:
         starting = not self.infos
-        sighting = self.observer.observe(refresh=logged, between_ranks=reducer is not None)
+        sighting = self.observer.observe(
+            refresh=logged, between_ranks=reducer is not None, final=final
+        )
         if starting:
             self.observer.note_versions()
         if reducer is not None:
@@ -67,8 +69,8 @@ class WeightCheck:
         if logged:
             self.window_start = step
             self.ledger.learned_in_window.clear()
-        if not run.age and _updated_unseen(run):
-            self._clock.counts_batches = True
+        if run.stalled_batches and not run.new_steps and _updated_unseen(run):
+            self._clock.count_batches()
         if not final:
             self._follow(run, probe=not starting)
         return Verdict(findings, report, steps_to_next_verdict(run))
@@ -84,10 +86,11 @@ class WeightCheck:
             and tensor.forward is not Forward.RAN
         }
         running = {tensor.name for tensor in trainable if tensor.gradient is Gradient.PRESENT}
-        self.observer.follow({tensor.name for tensor in suspects}, unexplained, running)
+        frozen = {t.name for t in run.tensors.values() if awaits_stillness(t, run)}
+        self.observer.follow({tensor.name for tensor in suspects}, unexplained, running, frozen)
 
 
 def _updated_unseen(run: RunEvidence) -> bool:
     """Weights move although no optimizer hook fires: hand-written updates, or a CUDA graph."""
-    held = [tensor for tensor in run.trainable if tensor.held]
+    held = [tensor for tensor in run.trainable if tensor.held] or run.trainable
     return 2 * sum(tensor.moved for tensor in held) > len(held)

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from ckpt_callbacks._diff.text import listed
 from ckpt_callbacks._rules.causes import Cause, Idle, cause_of, main_cause
 from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence
 from ckpt_callbacks._rules.finding import Finding, Rule, Severity
+from ckpt_callbacks._rules.membership import GRACE_STEPS
 from ckpt_callbacks._rules.phrases import about
 
 EXPECTED_UPDATE = Rule(
     name="expected-update",
     summary="Nothing under an expect_update pattern learns.",
     level=(
-        "error: at start if all of it is frozen, else at patience_steps, or five times that if "
-        "its optimizer has yet to step. Warning when it stops after having learned"
+        "error: at start if all of it is frozen and it is no copy, else at patience_steps, or five "
+        "times that if its optimizer has yet to step. Warning when it stops after having learned"
     ),
     meaning=(
         "You named a component that the run exists to train, and none of its tensors is "
-        "learning. In a live run the finding says why."
+        "learning. In a live run the finding says why. A copy that takes no gradients, such as an "
+        "EMA or a target network, meets the pattern by moving."
     ),
     example='ParamUpdateMonitor(expect_update=["projector"])\nprojector.requires_grad_(False)',
     fix="Remove the cause that the finding names.",
@@ -37,18 +40,22 @@ EXPECTED_FROZEN = Rule(
 )
 
 
+_COPY = re.compile(
+    r"(?<![a-z])(ema|swa|avg|averaged?|shadow|target|momentum|teacher|polyak)(?![a-z])",
+    re.IGNORECASE,
+)
+_UPDATE_COPY = (
+    "call the copy's update after each optimizer step, and check that it writes in place and that "
+    "its decay is not 1. If it is updated rarely, raise patience_steps"
+)
+
+
 def expected_update(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
     for pattern, tensors in run.expect_update.items():
-        severity = _severity(tensors, run)
+        severity = _severity(tensors, run, copies_count=True)
         if severity is None or not run.unsaid(EXPECTED_UPDATE, severity, tensors):
             continue
-        if trainable := [tensor for tensor in tensors if tensor.trainable]:
-            cause = main_cause(trainable, run)
-            detail = f"They {cause.value}." if cause else ""
-            fix = "remove that cause; `ckpt-callbacks rules` explains each one"
-        else:
-            detail = "They are frozen: requires_grad is off."
-            fix = "call requires_grad_(True) on them before creating the optimizer"
+        detail, fix = _explained(tensors, run)
         yield about(
             EXPECTED_UPDATE,
             severity,
@@ -61,11 +68,46 @@ def expected_update(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
         )
 
 
+def _explained(tensors: list[TensorEvidence], run: RunEvidence) -> tuple[str, str]:
+    """Why they do not learn, and what to do."""
+    trainable = [tensor for tensor in tensors if tensor.trainable]
+    cause = main_cause(trainable, run)
+    is_copy = any(tensor.moves_frozen for tensor in tensors) or _is_called_a_copy(tensors)
+    if is_copy and (cause is Cause.NO_GRADIENT or not trainable):
+        return (
+            "They take no gradients, like an averaged copy, and nothing moves them.",
+            _UPDATE_COPY,
+        )
+    if trainable:
+        fix = "remove that cause; `ckpt-callbacks rules` explains each one"
+        return f"They {cause.value}." if cause else "", fix
+    fix = "call requires_grad_(True) on them before creating the optimizer"
+    if _may_be_a_copy(tensors, run):
+        fix += f". If they are a copy of other weights, such as an EMA, {_UPDATE_COPY}"
+    return "They are frozen: requires_grad is off.", fix
+
+
+def _is_called_a_copy(tensors: list[TensorEvidence]) -> bool:
+    return all(tensor.info.is_buffer or _COPY.search(tensor.name) for tensor in tensors)
+
+
+def _may_be_a_copy(tensors: list[TensorEvidence], run: RunEvidence) -> bool:
+    """By its name, or because the model has the like of each tensor, and trains some of those."""
+
+    def likeness(tensor: TensorEvidence) -> tuple[str, tuple[int, ...]]:
+        return tensor.name.rpartition(".")[2], tensor.info.shape
+
+    names, wanted = {tensor.name for tensor in tensors}, set(map(likeness, tensors))
+    twins = [t for t in run.tensors.values() if t.name not in names and likeness(t) in wanted]
+    mirrors = set(map(likeness, twins)) == wanted and any(twin.trainable for twin in twins)
+    return mirrors or _is_called_a_copy(tensors)
+
+
 def critical_components(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
     tensors = list({t.name: t for under in run.critical.values() for t in under}.values())
     if not run.critical or run.has_said(EXPECTED_UPDATE, "warning"):
         return
-    if tensors and _severity(tensors, run) is None:
+    if tensors and _severity(tensors, run, copies_count=False) is None:
         return
     yield EXPECTED_UPDATE.finding(
         "warning",
@@ -77,17 +119,31 @@ def critical_components(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
     )
 
 
-def _severity(tensors: list[TensorEvidence], run: RunEvidence) -> Severity | None:
+def _severity(
+    tensors: list[TensorEvidence], run: RunEvidence, copies_count: bool
+) -> Severity | None:
     trainable = [tensor for tensor in tensors if tensor.trainable]
     if not trainable:
-        # In between, a loop that toggles the flag has not yet shown that it does.
-        if not tensors or 0 < run.age < run.patience:
-            return None
-        return "warning" if any(tensor.has_learned for tensor in tensors) else "error"
+        return _severity_when_frozen(tensors, run, copies_count) if tensors else None
     if not all(_is_overdue(tensor, run) for tensor in trainable):
         return None
     proven = all(tensor.waited_steps >= run.patience for tensor in trainable)
     return "error" if proven and not any(tensor.has_learned for tensor in tensors) else "warning"
+
+
+def _severity_when_frozen(
+    tensors: list[TensorEvidence], run: RunEvidence, copies_count: bool
+) -> Severity | None:
+    if moving := [tensor for tensor in tensors if tensor.moves_frozen]:
+        return "warning" if min(t.still_steps for t in moving) >= run.long_patience else None
+    # Until then, neither a copy nor a loop that toggles the flag has shown that it moves.
+    is_early = run.age < run.patience
+    if any(tensor.has_learned for tensor in tensors):
+        return None if is_early else "warning"
+    if not (copies_count and _may_be_a_copy(tensors, run)):
+        return None if is_early and run.age else "error"
+    is_due = not is_early or (run.final and run.age >= GRACE_STEPS)
+    return "error" if is_due and all(tensor.checked for tensor in tensors) else None
 
 
 def _is_overdue(tensor: TensorEvidence, run: RunEvidence) -> bool:

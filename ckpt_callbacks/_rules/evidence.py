@@ -39,6 +39,16 @@ class Forward(IntEnum):
     RAN = 3
 
 
+class Unread(IntEnum):
+    """Why a tensor's values cannot be read."""
+
+    NOT = 0
+    NO_MEMORY = 1
+    ELSEWHERE = 2
+    LAYOUT = 3
+    SUBCLASS = 4
+
+
 @dataclass(frozen=True, slots=True)
 class TensorInfo:
     """What the model's structure says of a tensor. It is the same on every rank that has it."""
@@ -65,11 +75,22 @@ def names_under(patterns: Patterns, infos: Collection[TensorInfo]) -> set[str]:
     return names
 
 
+def expected_names(patterns: Patterns, infos: Collection[TensorInfo]) -> dict[str, list[str]]:
+    """What each expect_update pattern covers. Buffers count where it matches no parameter."""
+    parameters, covered = [info for info in infos if not info.is_buffer], {}
+    for pattern in patterns:
+        names = names_under(pattern, parameters) or names_under(pattern, infos)
+        covered[str(pattern)] = [info.name for info in infos if info.name in names]
+    return covered
+
+
 @dataclass(slots=True)
 class TensorEvidence:
     info: TensorInfo
     trainable: bool = False
     checked: bool = False  # its values can be read
+    unread: Unread = Unread.NOT
+    unread_checks: int = 0  # in a row, once training has begun
     expect_frozen: bool = False
     in_eval: bool = False
 
@@ -97,6 +118,11 @@ class TensorEvidence:
     leftover_steps: int = 0  # steps that used an old gradient while it was frozen
     diverged: bool = False
 
+    # These concern a frozen tensor that is fingerprinted.
+    frozen_between: tuple[int, int] | None = None  # the checks around a freeze in mid-run
+    moves_frozen: bool = False  # as an averaged copy does, or a layer whose flag is toggled
+    still_steps: int = 0  # the run's real steps since it was last seen to move
+
     # "Own" steps are its optimizer's real steps at a positive rate.
     own_steps: int = 0
     idle_steps: int = 0  # own steps since it last learned
@@ -118,6 +144,7 @@ class RunEvidence:
     tensors: Mapping[str, TensorEvidence]
     step: int = 0
     age: int = 0  # real steps since this monitor started
+    new_steps: int = 0  # real steps since the previous check
     patience: int = 20
     every_n_steps: int = 50
     final: bool = False
@@ -129,6 +156,8 @@ class RunEvidence:
     has_optimizer: bool = True
     outsiders: int = 0  # trainable tensors that an optimizer holds and the model does not
     stale_outsiders: int = 0  # those of them that get no gradient
+    unwatched_values: int = 0  # in those that do get one, and stand in for none of the model's
+    toggles: bool = False  # the loop has been seen to turn requires_grad on and off
     managed: bool = False  # a fine-tuning callback decides what joins the optimizer
     skipped_steps: int = 0  # in a row, up to now
     zero_rate_steps: int = 0  # in a row, up to now

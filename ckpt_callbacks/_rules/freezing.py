@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from ckpt_callbacks._diff.text import counted
 from ckpt_callbacks._rules.causes import ADAPTER_KINDS, Idle
-from ckpt_callbacks._rules.evidence import RunEvidence
+from ckpt_callbacks._rules.evidence import RunEvidence, TensorEvidence
 from ckpt_callbacks._rules.finding import Finding, Rule, Severity
 from ckpt_callbacks._rules.phrases import about, switch_off
 
@@ -34,6 +35,23 @@ FROZEN_MOVED = Rule(
     example="backbone.requires_grad_(False)\noptimizer.zero_grad(set_to_none=False)",
     fix="Set .grad to None when you freeze: backbone.zero_grad(set_to_none=True).",
     switch_off="When frozen tensors should go on decaying.",
+)
+
+FROZEN_MID_RUN = Rule(
+    name="frozen-mid-run",
+    summary="A tensor that was learning has had requires_grad turned off, and stands still.",
+    level=(
+        "info, once it has stood still for patience_steps or the run ends. Five times that in a "
+        "loop that toggles the flags"
+    ),
+    meaning=(
+        "This is often meant, as in staged training. It also happens when evaluation code, or an "
+        "adapter switch, freezes a part and never unfreezes it. A freeze within the first three "
+        "steps counts as part of the set-up."
+    ),
+    example="if step == 1000:\n    encoder.requires_grad_(False)",
+    fix="If it should go on learning, call requires_grad_(True) again after whatever froze it.",
+    switch_off="When you freeze layers in stages.",
 )
 
 MISSPELT_FREEZE = Rule(
@@ -112,6 +130,35 @@ def frozen_moved(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
         )
 
 
+def frozen_mid_run(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
+    by_time: dict[tuple[int, int], list[TensorEvidence]] = defaultdict(list)
+    for tensor in run.tensors.values():
+        if tensor.frozen_between and _stays_frozen(tensor, run):
+            by_time[tensor.frozen_between].append(tensor)
+    for (after, by), frozen in by_time.items():
+        if tensors := run.unsaid(FROZEN_MID_RUN, "info", frozen):
+            yield about(
+                FROZEN_MID_RUN,
+                "info",
+                tensors,
+                run,
+                f"that had been learning [was|were] frozen between steps {after:,} and {by:,}",
+                "none needed if that is meant. Otherwise call requires_grad_(True) on them again "
+                "after whatever turned it off.",
+                noun="tensor",
+            )
+
+
+def _stays_frozen(tensor: TensorEvidence, run: RunEvidence) -> bool:
+    if run.toggles or tensor.moves_frozen:
+        return tensor.still_steps >= run.long_patience
+    if run.final and run.age >= run.patience:
+        return True
+    # The turn of an optimizer that is not stepping may be yet to come.
+    waits = tensor.unstepped_steps >= run.patience
+    return tensor.still_steps >= (run.long_patience if waits else run.patience)
+
+
 def misspelt_freeze(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
     misspelt = [tensor for tensor in run.trainable if tensor.info.misspelling]
     if tensors := run.unsaid(MISSPELT_FREEZE, "warning", misspelt):
@@ -128,10 +175,12 @@ def misspelt_freeze(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
 
 
 def frozen_stats_drift(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
-    # The only buffers watched outside expect_frozen are those of frozen BatchNorm layers.
+    # The only buffers watched outside a declaration are those of frozen BatchNorm layers.
     moved = [
         t for t in run.tensors.values() if t.info.is_buffer and t.moved and not t.expect_frozen
     ]
+    meant = {t.name.rpartition(".")[0] for under in run.expect_update.values() for t in under}
+    moved = [tensor for tensor in moved if tensor.name.rpartition(".")[0] not in meant]
     if tensors := run.unsaid(FROZEN_STATS_DRIFT, "info", moved):
         yield about(
             FROZEN_STATS_DRIFT,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ckpt_callbacks._rules import (
+    coverage,
     declarations,
     freezing,
     gradients,
@@ -30,12 +31,16 @@ _RULES = (
     precision.precision_loss,
     updates.not_updating,
     freezing.frozen_moved,
+    freezing.frozen_mid_run,
     freezing.misspelt_freeze,
     freezing.frozen_stats_drift,
     declarations.expected_update,
     declarations.critical_components,
     declarations.expected_frozen,
     updates.nothing_learning,
+    coverage.unreadable,
+    coverage.outside_the_model,
+    coverage.uncounted_steps,
 )
 _FOLLOWED_CAUSES = (Cause.LEFT_OUT, Cause.NO_GRADIENT, Cause.DISCARDED, Cause.ZERO_GRADIENT)
 _CLOSING_RULES = (
@@ -75,6 +80,13 @@ def is_suspect(tensor: TensorEvidence, run: RunEvidence) -> bool:
     if cause in _FOLLOWED_CAUSES:
         return not any(run.has_said(rule, "info", tensor.name) for rule in _CLOSING_RULES)
     return cause is not None and tensor.gradient is Gradient.ZERO
+
+
+def awaits_stillness(tensor: TensorEvidence, run: RunEvidence) -> bool:
+    """Whether a frozen tensor must be fingerprinted, to tell a freeze from a toggled flag."""
+    return bool(tensor.frozen_between) and not run.has_said(
+        freezing.FROZEN_MID_RUN, "info", tensor.name
+    )
 
 
 def steps_to_next_verdict(run: RunEvidence) -> int | None:

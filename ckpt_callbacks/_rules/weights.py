@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
-from ckpt_callbacks._diff.text import counted
+from ckpt_callbacks._diff.text import counted, listed, printable
 from ckpt_callbacks._rules.causes import Idle
 from ckpt_callbacks._rules.evidence import RunEvidence
 from ckpt_callbacks._rules.finding import Finding, Rule
@@ -13,10 +14,11 @@ from ckpt_callbacks._rules.phrases import about, switch_off
 NON_FINITE = Rule(
     name="non-finite",
     summary="NaN or Inf has appeared in the weights.",
-    level="error",
+    level="error, at the next check or before the next save",
     meaning=(
-        "A weight that is NaN stays NaN and spreads. Values that were Inf from the start, as in "
-        "masks and quantisation observers, do not count."
+        "A weight that is NaN stays NaN and spreads. A run is stopped before such a model is "
+        "saved, and the finding names the last good save. Values that were Inf from the start, "
+        "as in masks and quantisation observers, do not count."
     ),
     example="optimizer = SGD(model.parameters(), lr=1e6)",
     fix=(
@@ -41,16 +43,46 @@ RANK_DIVERGENCE = Rule(
 )
 
 
+_FIND_THE_NAN = (
+    "lower the learning rate or clip the gradients, and check the inputs and the loss for NaN"
+)
+_GO_BACK = "Resume from a checkpoint made before this step."
+
+
 def non_finite(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
     tensors = [tensor for tensor in run.trainable if tensor.nonfinite]
     if not tensors or run.has_said(NON_FINITE, "error"):
         return
-    fix = "lower the learning rate or clip the gradients, and check the inputs and the loss for NaN"
+    fix = _FIND_THE_NAN
     if any(tensor.info.dtype == "float16" for tensor in tensors):
         fix += ". With Adam, keep the weights in float32: its eps rounds to 0 in float16"
     count = counted(sum(tensor.nonfinite for tensor in tensors), "new NaN or Inf value")
-    fix = f"{fix}. Resume from a checkpoint made before this step."
+    fix = f"{fix}. {_GO_BACK}"
     yield about(NON_FINITE, "error", tensors, run, f"[holds|hold] {count}", fix, noun="tensor")
+
+
+def non_finite_save(counts: Mapping[str, int], step: int, *, is_saved: bool) -> Finding:
+    """``counts`` gives the NaN and Inf in each tensor, at the time of a save."""
+    model = "that was just saved now" if is_saved else "that is about to be saved"
+    return NON_FINITE.finding(
+        "error",
+        counts,
+        f"The model {model} holds {counted(sum(counts.values()), 'NaN or Inf value')}, in "
+        f"{counted(len(counts), 'tensor')}:\n{listed(counts)}",
+        f"{_FIND_THE_NAN}. {_GO_BACK}",
+        step,
+    )
+
+
+def naming_good_save(finding: Finding, path: str, step: int | None) -> Finding:
+    if finding.rule != NON_FINITE.name:
+        return finding
+    when = "this run resumed from" if step is None else f"from step {step:,}"
+    return replace(
+        finding,
+        message=f"{finding.message}\nThe last good save is the one {when}:\n  {printable(path)}",
+        fix=finding.fix.replace(_GO_BACK, "Then resume from that save."),
+    )
 
 
 def rank_divergence(run: RunEvidence, idle: Idle) -> Iterator[Finding]:

@@ -6,20 +6,23 @@ from pathlib import Path
 import lightning as L
 import torch
 from lightning.pytorch.callbacks import BackboneFinetuning, ModelCheckpoint
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import distributed
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.utils.data import DataLoader
 
 from ckpt_callbacks import ParamUpdateError
 from ckpt_callbacks.lightning import ParamUpdateMonitor
 from tests.distributed.training import (
     OPTIONS,
+    Block,
     Net,
     Outcome,
     adamw,
     batch,
     fsdp2,
     gathered,
+    rank,
     stream_of,
     tensor_parallel,
 )
@@ -28,9 +31,20 @@ QUIET = {"accelerator": "cpu", "devices": 2, "enable_progress_bar": False}
 QUIET |= {"enable_model_summary": False, "use_distributed_sampler": False}
 
 
+class OnCpu(FSDPStrategy):
+    """Lightning refuses its own class on a CPU, and would give FSDP a GPU's index."""
+
+    def _setup_model(self, model):
+        return FSDP(model, device_id=self.root_device, **self.kwargs)
+
+    def lightning_module_state_dict(self):
+        return self.model.state_dict()  # torch crashes when it offloads a CPU's weights to the CPU
+
+
 class Module(L.LightningModule):
-    def __init__(self, layout, left_out=None):
+    def __init__(self, layout, left_out=None, poisoned_at=None):
         super().__init__()
+        self.poisoned_at = poisoned_at
         self.net, self.layout, self.left_out = Net(), layout, left_out
         self.weights = {}
 
@@ -52,11 +66,16 @@ class Module(L.LightningModule):
             self.optimizers().zero_grad()
         return loss
 
+    def on_before_optimizer_step(self, optimizer):
+        if (self.global_step + 1, rank()) == (self.poisoned_at, 1):
+            gradients = [p.grad for p in self.parameters() if p.grad is not None and p.grad.numel()]
+            getattr(gradients[-1], "_local_tensor", gradients[-1]).fill_(torch.nan)
+
     def validation_step(self, tokens):
         self.net(tokens)
 
     def on_train_batch_end(self, *_):
-        self.weights[self.global_step] = gathered(self)
+        self.weights[self.global_step] = gathered(self.trainer.strategy.model)
 
     def configure_optimizers(self):
         held = self.named_parameters()
@@ -69,12 +88,14 @@ class Module(L.LightningModule):
         return DataLoader([batch(0, 0)], batch_size=None)
 
 
-def fit(layout, *, left_out=None, finetune=False, manual=False, **options):
+def fit(layout, *, left_out=None, finetune=False, manual=False, poisoned_at=None, **options):
     strategy = "ddp"
-    if layout != "ddp":
+    if layout.startswith("fsdp1"):
+        strategy = OnCpu(auto_wrap_policy={Block} if layout == "fsdp1-blocks" else None)
+    elif layout != "ddp":
         sizes = (2, 1) if layout == "fsdp2" else (1, 2)
         strategy = ModelParallelStrategy(*sizes)
-    module, monitor = Module(layout, left_out), ParamUpdateMonitor(**OPTIONS | options)
+    module, monitor = Module(layout, left_out, poisoned_at), ParamUpdateMonitor(**OPTIONS | options)
     module.automatic_optimization = not manual
     callbacks = [monitor, ModelCheckpoint(save_top_k=1)]
     callbacks += [BackboneFinetuning(1)] if finetune else []

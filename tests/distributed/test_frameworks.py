@@ -5,12 +5,15 @@ import pickle
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from safetensors.numpy import load_file
 
 from ckpt_callbacks import ParamUpdateError
+from ckpt_callbacks._live import ranks
 from tests import events
 from tests.distributed.launch import ENVIRONMENT, LOOPBACK, TIMEOUT, quietly
 from tests.distributed.training import (
@@ -22,6 +25,7 @@ from tests.distributed.training import (
     agreed,
     assert_figures,
     batch,
+    rank,
     trainable_names,
 )
 
@@ -34,7 +38,7 @@ def _lightning(*args, **kwargs):
     return fit(*args, **kwargs)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp2", "tensor-parallel"])
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp1", "fsdp1-blocks", "fsdp2", "tensor-parallel"])
 def test_lightning_after_its_sanity_check(strategy):
     results = quietly(_lightning, strategy, fresh=True)
     outcome = agreed([outcome for outcome, _ in results])
@@ -44,11 +48,21 @@ def test_lightning_after_its_sanity_check(strategy):
     assert events.scalars(".")["update_rate/all"] == [(3, 1), (7, 1)]
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp1", "fsdp1-blocks", "fsdp2"])
 def test_lightning_raises_on_all_ranks(strategy):
     outcome = agreed([r[0] for r in quietly(_lightning, strategy, left_out="side", fresh=True)])
     assert outcome.found == [("not-in-optimizer", sorted(f"net.{name}" for name in SIDE))]
     assert outcome.raised == outcome.findings
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp1-blocks", "fsdp2"])
+def test_nan_on_one_rank_stops_all_before_lightning_saves(strategy):
+    options = {"poisoned_at": 8, "every_n_steps": 50, "patience_steps": 20}
+    outcome = agreed([r[0] for r in quietly(_lightning, strategy, fresh=True, **options)])
+    [kept] = Path().rglob("*.ckpt")
+    assert [(finding.rule, finding.step) for finding in outcome.raised] == [("non-finite", 8)]
+    assert kept.name == "epoch=0-step=4.ckpt"
+    assert kept.name in outcome.raised[0].message
 
 
 @pytest.mark.parametrize("manual", [False, True], ids=["automatic", "manual"])
@@ -68,7 +82,7 @@ def test_lightning_compares_checkpoints(strategy):
     assert_figures(main.report, weights[4], weights[8], [f"net.{name}" for name in NAMES])
 
 
-def train_with_transformers(unfreeze=False, deepspeed=None):
+def train_with_transformers(unfreeze=False, deepspeed=None, poisoned_at=None):
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
     from ckpt_callbacks.transformers import ParamUpdateMonitor
@@ -80,6 +94,8 @@ def train_with_transformers(unfreeze=False, deepspeed=None):
     class Unfreeze(TrainerCallback):
         def on_step_end(self, *args, **kwargs):
             model.requires_grad_(True)
+            if (trainer.state.global_step, rank()) == (poisoned_at, 1):
+                model.side.bias.data[0] = float("nan")
 
     model, monitor = Model(), ParamUpdateMonitor(**OPTIONS)
     model.side.requires_grad_(not unfreeze)
@@ -113,6 +129,45 @@ def test_the_transformers_trainer():
     assert outcome.findings == []
     saved = [load_file(f"out/checkpoint-{step}/model.safetensors") for step in (4, 8)]
     assert_figures(outcome.report, *saved, NAMES)
+
+
+def test_nan_on_one_rank_stops_all_before_the_trainer_saves():
+    outcome = agreed(quietly(train_with_transformers, poisoned_at=8, fresh=True))
+    assert outcome.found == [("non-finite", ["side.bias"])]
+    assert [path.name for path in Path("out").glob("checkpoint-*")] == ["checkpoint-4"]
+
+
+def _accelerate_saving(on_every_rank, poisoned_rank):
+    from accelerate import Accelerator
+
+    from ckpt_callbacks.accelerate import ParamUpdateMonitor
+
+    accelerator, net = Accelerator(cpu=True), Net()
+    model, optimizer = accelerator.prepare(net, adamw(net.parameters()))
+    monitor = ParamUpdateMonitor(accelerator, model, optimizer, device_check=False)
+    # A rank that waited for one that does not save would run into the test's deadline.
+    patience = mock.patch.multiple(ranks, PATIENCE_SECONDS=999, SHORT_PATIENCE_SECONDS=1)
+    with patience, suppress(ParamUpdateError), monitor:
+        for step in range(1, 9):
+            accelerator.backward(model(batch(step)))
+            optimizer.step()
+            optimizer.zero_grad()
+            monitor.step()
+            if (step, rank()) == (8, poisoned_rank):
+                net.side.bias.data[0] = float("nan")
+            if step % 2 == 0 and (on_every_rank or accelerator.is_main_process):
+                accelerator.save_state(f"saves/{step}")
+    return [finding.rule for finding in monitor.findings]
+
+
+@pytest.mark.parametrize(
+    ("on_every_rank", "poisoned_rank", "found"),
+    [(True, 1, [["non-finite"]] * 2), (False, None, [[], []]), (False, 0, [["non-finite"], []])],
+)
+def test_accelerate_saves_on_every_rank_or_on_the_main_one(on_every_rank, poisoned_rank, found):
+    assert quietly(_accelerate_saving, on_every_rank, poisoned_rank, fresh=True) == found
+    assert Path("saves/6").exists()
+    assert Path("saves/8").exists() == (poisoned_rank is None)
 
 
 def test_divergence_under_the_trainers_hidden_wrapper():

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -92,7 +93,49 @@ def test_a_fault_on_one_rank_switches_all_off(owner, method, faulty_rank, call):
     (warning,) = main.warnings
     assert "switched itself off" in warning
     assert "ZeroDivisionError: planted" in warning
+    assert "in breaks" in warning  # the traceback
     assert ("rank 1" in warning) == (faulty_rank == 1)
+
+
+def _stuck_inside_a_check(patience, timeout):
+    """Rank 1 stands in for a dead one: it does not go on until rank 0 has given up on it."""
+    distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout))
+    store, observe = distributed.distributed_c10d._get_default_store(), Observer.observe
+    model, optimizer = _prepared()
+    monitor = ParamUpdateMonitor(model, optimizer, **OPTIONS)
+
+    def stuck(*args, **kwargs):
+        if rank() == 1:
+            store.wait(["given up"])
+        return observe(*args, **kwargs)
+
+    with mock.patch.object(Observer, "observe", stuck):
+        with mock.patch.object(ranks, "PATIENCE_SECONDS", patience):
+            _steps(model, optimizer, 1, monitor)
+        store.set("given up", "")
+    return [finding.rule for finding in monitor.findings]
+
+
+@pytest.mark.parametrize(("patience", "timeout"), [(1, 999), (999, 3)])
+def test_a_rank_that_dies_inside_a_check_is_waited_for_no_longer_than_either_limit(
+    patience, timeout
+):
+    main, _ = launch(_stuck_inside_a_check, patience, timeout, fresh=True)
+    assert main.value == ["not-watched"]
+    assert "Another rank left" in main.warnings[0]
+
+
+def _bare(layout):
+    net = Net()
+    model = LAYOUTS[layout](net)
+    return train(net, adamw(model.parameters()), forward=model)
+
+
+@pytest.mark.parametrize("layout", ["fsdp1-flat", "fsdp1-original"])
+def test_the_model_inside_an_fsdp_wrapper_is_watched_whole(layout):
+    outcome = agreed(quietly(_bare, layout))
+    assert (outcome.findings, outcome.report.summary.update_rate) == ([], 1)
+    assert sorted(outcome.report.tensors) == sorted(dict(Net().named_parameters()))
 
 
 def _user_error(failing_rank):

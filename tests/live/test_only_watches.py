@@ -14,6 +14,7 @@ from torch._dynamo.testing import CompileCounter
 
 from ckpt_callbacks import ParamUpdateWarning
 from ckpt_callbacks.torch import ParamUpdateMonitor
+from tests.events import texts
 from tests.live.loops import loss_of, network, train
 
 OPTIMIZERS = {
@@ -119,6 +120,27 @@ def test_compiled_code_does_not_recompile(watch, way):
     assert 0 < compilations(False) == compilations(True)
 
 
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_compiled_training_step_gets_no_graph_of_ours(watch, inside):
+    def graphs(monitored):
+        torch._dynamo.reset()
+        counter, model = CompileCounter(), WithUnusedLayer()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        options = {"severity": {"no-gradient": "info"}, "every_n_steps": 4}
+        monitor = watch(model, optimizer, **options) if monitored else None
+        step = torch.compile(
+            lambda: train(model, optimizer, monitor if inside else None, 1), backend=counter
+        )
+        for _ in range(8):
+            step()
+            if monitor and not inside:
+                monitor.step()
+        assert not monitored or monitor.report.step == 8
+        return counter.frame_count
+
+    assert 0 < graphs(False) == graphs(True)
+
+
 def test_a_fault_of_its_own_warns_once_and_training_goes_on(watch):
     model = network()
     optimizer = torch.optim.AdamW(model.parameters())
@@ -130,6 +152,11 @@ def test_a_fault_of_its_own_warns_once_and_training_goes_on(watch):
         train(model, optimizer, monitor, 20)
     monitor.close()
     assert len(caught) == 1
+    [finding] = monitor.findings
+    for text in (str(caught[0].message), finding.message, texts("runs")["findings"][-1]):
+        assert "Traceback" in text
+        assert "in named_modules" in text
+    assert str(monitor.report).startswith("WARNING (not-watched)")
     assert not torch.equal(model[0].weight, before)
 
 
@@ -159,9 +186,16 @@ def test_tensors_that_cannot_be_read_never_break_a_check(watch, capsys):
     model.packed = nn.Parameter(packed, requires_grad=False)
     model.eight_bit = nn.Parameter(torch.ones(4, dtype=torch.int8), requires_grad=False)
     optimizer = torch.optim.AdamW(model.parameters())
-    with watch(model, optimizer, expect_frozen=["packed", "eight_bit"]) as monitor:
+    with (
+        pytest.warns(ParamUpdateWarning, match="not-watched"),
+        watch(model, optimizer, expect_frozen=["packed", "eight_bit"]) as monitor,
+    ):
         train(model, optimizer, monitor, 25)
-    assert monitor.findings == []
+    assert [finding.names for finding in monitor.findings] == [
+        ["on_meta", "offloaded"],
+        ["sparse", "packed"],
+    ]
+    assert str(monitor.report).startswith("WARNING (not-watched)")
     assert monitor.report.summary.tensors == 6
     assert capsys.readouterr().out.count("Not checked: 3 tensors") == 1
 

@@ -6,7 +6,7 @@ import pytest
 from ckpt_callbacks._rules.catalog import RULES, SECTIONS
 from tests.scenarios import bugs
 from tests.scenarios.bugs import BUGS
-from tests.scenarios.healthy import NOISY, QUIET
+from tests.scenarios.healthy import NOISY, QUIET, loops
 from tests.scenarios.healthy.models import RarelyRoutedExperts
 from tests.scenarios.healthy.wasteful import TowerIdleOnTextOnlyBatches
 from tests.scenarios.runners import frameworks_for, run
@@ -119,6 +119,35 @@ def test_the_advice_for_a_late_starter_does_not_stop_it_later():
     [finding] = run(TowerIdleOnTextOnlyBatches).findings
     assert finding.fix.endswith('pass ignore=["encoder"].')
     assert run(TowerIdleOnTextOnlyBatches, ignore=["encoder"]).findings == []
+
+
+@pytest.mark.parametrize("every_n_steps", [1, 7, 50])
+@pytest.mark.parametrize(
+    ("scenario", "changes"),
+    [
+        (loops.Gan, {}),
+        (loops.Gan, {"critic_steps": 25}),
+        (loops.FlagsOnOnlyDuringBackward, {}),
+        (loops.OneOptimizerForPartsThatTakeTurns, {}),
+        (loops.OneOptimizerForPartsThatTakeTurns, {"period": 5, "steps": 101}),
+    ],
+)
+def test_a_toggled_flag_is_no_freeze(scenario, changes, every_n_steps):
+    findings = run(type("Changed", (scenario,), changes), every_n_steps=every_n_steps).findings
+    assert "frozen-mid-run" not in [finding.rule for finding in findings]
+
+
+def test_a_copy_that_moves_counts_as_updating_until_it_stops():
+    class Stops(bugs.declarations.CopyNeverUpdated):
+        steps = 200
+
+        def before_batch(self):
+            self.bug = self.batch > 30
+
+    assert run(bugs.declarations.CopyNeverUpdated).report.components == {"ema": True}
+    outcome = run(Stops)
+    assert [(f.rule, f.severity) for f in outcome.findings] == [("expected-update", "warning")]
+    assert outcome.report.components == {"ema": False}
 
 
 def test_rarely_routed_experts_are_mentioned():

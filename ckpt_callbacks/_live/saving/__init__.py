@@ -1,5 +1,5 @@
-"""The run's saves: notice them, verify them, and with ``source="checkpoints"`` diff them."""
+"""The run's saves: guard them, verify them, and with ``source="checkpoints"`` diff them."""
 
-from ckpt_callbacks._live.saving.watch import SaveWatch, watches_saves
+from ckpt_callbacks._live.saving.saves import Saves, watches_saves
 
-__all__ = ["SaveWatch", "watches_saves"]
+__all__ = ["Saves", "watches_saves"]

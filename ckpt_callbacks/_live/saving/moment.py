@@ -29,8 +29,11 @@ def sampled_range(values: int) -> tuple[int, int]:
     return start, min(values, start + _SAMPLED_VALUES)
 
 
-def take_samples(entries: Iterable[Entry]) -> dict[str, Tensor]:
-    """Host copies from the tensors that this rank holds whole. One wait per device and dtype."""
+def take_samples(entries: Iterable[Entry], *, may_wait: bool = True) -> dict[str, Tensor]:
+    """Copies from the tensors that this rank holds whole, with one wait per device and dtype.
+
+    Unless it ``may_wait``, they stay on the device.
+    """
     batches: dict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = defaultdict(dict)
     for entry in entries:
         values = entry.shard.values()
@@ -38,7 +41,8 @@ def take_samples(entries: Iterable[Entry]) -> dict[str, Tensor]:
             batches[values.device, values.dtype][entry.info.name] = _sample(values)
     samples: dict[str, Tensor] = {}
     for batch in batches.values():
-        joined = torch.cat(list(batch.values())).cpu()
+        joined = torch.cat(list(batch.values()))
+        joined = joined.cpu() if may_wait else joined
         samples.update(zip(batch, joined.split([s.numel() for s in batch.values()]), strict=True))
     return samples
 

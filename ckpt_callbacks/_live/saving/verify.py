@@ -35,14 +35,15 @@ class Verifier:
         self._loaded: Mapping[str, Tensor] = {}
         self._last_saved: dict[str, tuple[int, Tensor]] = {}  # and the step of that save
 
-    def sample(self, learned: Collection[str]) -> dict[str, Tensor]:
+    def sample(self, learned: Collection[str], may_wait: bool) -> dict[str, Tensor]:
         """The tensors that train, as they are now. The first sample of each is kept."""
         wanted = set(learned)
-        samples = take_samples(
+        training = (
             entry
             for name, entry in self._inventory.entries.items()
             if entry.shard.tensor.requires_grad or name in wanted
         )
+        samples = take_samples(training, may_wait=may_wait)
         self._first = samples | self._first
         return samples
 
@@ -70,7 +71,7 @@ class Verifier:
         entries = self._inventory.entries
         with ExitStack() as stack:
             models = [checkpoint, *map(stack.enter_context, _other_models(checkpoint))]
-            stored, spare_values = match(entries, models, self._inventory.models)
+            stored, spare_values = match(entries, models, self._inventory.prefixes)
             unreadable = any(model.unreadable for model in models)
             if not stored and (spare_values or unreadable):
                 return None  # every name differs, or this is no model at all
@@ -97,7 +98,7 @@ class Verifier:
         self, learned: Collection[str], stored: Collection[str]
     ) -> list[str]:
         """Several models may each go to a file of their own, and may share some names."""
-        roots = [f"{root}." for root in self._inventory.models if root]
+        roots = [f"{root}." for root in self._inventory.prefixes if root]
         counts = Counter(root for root in roots for name in stored if name.startswith(root))
         best = [root for root, count in counts.items() if count == max(counts.values())]
         # Only the one model that fits best is expected in full.
@@ -153,4 +154,4 @@ def _offsets(written: Tensor, other: Tensor) -> Tensor:
     if written.shape != other.shape:  # the layer has been replaced since
         return torch.full(written.shape, inf)
     wide = torch.complex128 if written.is_complex() else torch.float64
-    return torch.abs(written.to(wide) - other.to(written.dtype).to(wide))
+    return torch.abs(written.to(wide) - other.to("cpu", written.dtype).to(wide))

@@ -1,11 +1,13 @@
-"""The monitor's one way in to everything that concerns saves."""
+"""Read each new save: verify it against the live model, or diff it against the one before."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+
+from torch import Tensor
 
 from ckpt_callbacks._checkpoints import open_checkpoint
 from ckpt_callbacks._checkpoints.models import ALL_MODELS
@@ -19,10 +21,6 @@ from ckpt_callbacks._live.saving.moment import Moment
 from ckpt_callbacks._live.saving.series import SavedSeries
 from ckpt_callbacks._live.saving.verify import Verifier
 from ckpt_callbacks._rules.finding import Finding
-
-
-def watches_saves(host: Host, options: Options) -> bool:
-    return bool(options.checkpoint_dir or host.checkpoint_dirs or host.announces_saves)
 
 
 def _unless_too_wide(folder: str | None) -> str | None:
@@ -53,23 +51,23 @@ class SaveWatch:
         self._inbox = Inbox(
             [polled] if polled else host.checkpoint_dirs,
             polls=self._polls,
-            key=ALL_MODELS if len(host.models) > 1 and not self._in_memory else None,
+            key=ALL_MODELS if len(inventory.prefixes) > 1 and not self._in_memory else None,
             keep_repeats=self._in_memory,  # one model may be spread over several files
         )
         self._verifier = Verifier(inventory)
+        self._last_samples: Mapping[str, Tensor] = {}
         # No save that has yet to be found can hold anything older than this.
         self._floor = self._now()
         self.announced = self._follows_announced = False
         self.pending: list[Finding] = []
 
     def after_loading(self) -> None:
-        """The weights have been replaced, and not by training."""
-        self._floor = self._now()
+        """The weights have been replaced, and not by training. This runs inside a step."""
+        self._floor = self._now(may_wait=False)
         self._verifier.note_untrained(self._floor.samples)
 
     def announce(self, path: str) -> None:
         """The weights as they are now are being saved to ``path``."""
-        self._inventory.refresh()
         moment = self._now()
         self._inbox.expect(path, moment)
         self.announced = True
@@ -79,14 +77,15 @@ class SaveWatch:
     def has_news(self) -> bool:
         return self.announced or self._inbox.has_news()
 
-    def at_check(self) -> None:
+    def at_check(self) -> dict[str, int]:
         # A file that is overwritten, or is remote, changes nothing that has_news() looks at.
-        if self._polls or self._inbox.is_waiting:
-            self.collect()
+        unannounced = self.collect() if self._polls or self._inbox.is_waiting else {}
         if self._polls:
             self._floor = self._now()
+        return unannounced
 
-    def collect(self, *, final: bool = False) -> None:
+    def collect(self, *, final: bool = False) -> dict[str, int]:
+        """Returns the paths of the saves that nobody announced, with their steps."""
         self.announced, (step, label) = False, self._position()
         floor = replace(self._floor, step=step, label=label) if self._polls else self._floor
         arrivals = self._inbox.collect(floor)
@@ -95,20 +94,23 @@ class SaveWatch:
             for arrival in arrivals:
                 if not any(arrival is taken for taken in diffed):
                     stack.enter_context(arrival.checkpoint)
-            self._queue(self._verifier.check(arrivals))
-        if self._series is None:
-            return
+            self.queue(self._verifier.check(arrivals))
+        if self._series is not None:
+            self._diff_all(self._series, diffed, final)
+        saves = (a.checkpoint for a in arrivals if not a.announced and a.checkpoint.tensors)
+        return {save.path: step if save.step is None else save.step for save in saves}
+
+    def _diff_all(self, series: SavedSeries, diffed: list[Arrival], final: bool) -> None:
         # A failure may be a save still under way, until another has overtaken it.
         while (diffed or final) and self._inbox.failures:
-            self._series.skip(self._inbox.failures.pop(0))
+            series.skip(self._inbox.failures.pop(0))
         for arrival in diffed:
-            self._diff(self._series, arrival)
+            self._diff(series, arrival)
         if final and not self._is_dry_run:
-            self._series.finish()
+            series.finish()
 
     def check_path(self, path: str) -> list[Finding]:
         """Verify a save at the user's request. One that cannot be read is an error."""
-        self._inventory.refresh()
         with open_checkpoint(path, allow_empty=True) as checkpoint:
             return self._verifier.check([Arrival(checkpoint, self._now(), announced=True)])
 
@@ -118,10 +120,15 @@ class SaveWatch:
         series, self._series = self._series, None
         if series is not None:
             series.close()
+        self._last_samples = self._now().samples  # for when the model has been freed
 
-    def _now(self) -> Moment:
+    def _now(self, may_wait: bool = True) -> Moment:
         (step, label), learned = self._position(), self._learned()
-        samples = self._verifier.sample(learned) if self._in_memory else {}
+        samples = (
+            (self._verifier.sample(learned, may_wait) or self._last_samples)
+            if self._in_memory
+            else {}
+        )
         return Moment(step, label, learned, samples, sampled_step=step)
 
     def _to_diff(self, arrivals: list[Arrival]) -> list[Arrival]:
@@ -142,9 +149,9 @@ class SaveWatch:
         if (report := series.add(arrival.checkpoint, step)) is not None:
             self._publisher.keep(report)
             self._publisher.log(report, label)
-            self._queue([replace(finding, step=step) for finding in report.findings])
+            self.queue([replace(finding, step=step) for finding in report.findings])
 
-    def _queue(self, findings: list[Finding]) -> None:
+    def queue(self, findings: list[Finding]) -> None:
         for finding in findings:
             if self._publisher.is_new(finding):
                 self.pending.append(finding)

@@ -1,6 +1,23 @@
 """Planted bugs, by family of rules. With ``bug=False`` each is its own healthy twin."""
 
-from tests.scenarios.bugs import declarations, freezing, gradients, membership, stepping, updates
+from tests.scenarios.bugs import (
+    coverage,
+    declarations,
+    freezing,
+    gradients,
+    membership,
+    stepping,
+    updates,
+)
 from tests.scenarios.bugs.expected import BUGS
 
-__all__ = ["BUGS", "declarations", "freezing", "gradients", "membership", "stepping", "updates"]
+__all__ = [
+    "BUGS",
+    "coverage",
+    "declarations",
+    "freezing",
+    "gradients",
+    "membership",
+    "stepping",
+    "updates",
+]

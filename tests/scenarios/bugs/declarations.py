@@ -1,6 +1,9 @@
 """Runs that break expect_update or expect_frozen."""
 
+import copy
 from typing import ClassVar
+
+from torch import nn
 
 from tests.scenarios.bugs.expected import ENCODER, HEAD, STATISTICS, reported
 from tests.scenarios.bugs.freezing import FrozenBatchNormInTrainMode
@@ -50,3 +53,57 @@ class ExpectedFrozenButTraining(Scenario):
 @reported("expected-frozen", "error", STATISTICS, 3, ".eval()")
 class ExpectedFrozenButStatisticsMove(FrozenBatchNormInTrainMode):
     options: ClassVar = {"expect_frozen": "encoder"}
+
+
+@reported("expected-frozen", "error", ENCODER, 30, "requires_grad_(False)")
+class ExpectedFrozenButUnfrozenInTheLastWindow(Scenario):
+    options: ClassVar = {"expect_frozen": "encoder"}
+
+    def optimizers(self):
+        optimizers = super().optimizers()
+        self.encoder.requires_grad_(False)
+        return optimizers
+
+    def before_batch(self):
+        self.encoder.requires_grad_(self.bug and self.batch > 25)
+
+
+@reported("expected-frozen", "error", ENCODER, 20)
+class ExpectedFrozenButTrainingForAWhile(ExpectedFrozenButUnfrozenInTheLastWindow):
+    def before_batch(self):
+        self.encoder.requires_grad_(self.bug and 8 < self.batch < 12)
+
+
+@reported("expected-update", "error", ["ema.weight", "ema.bias"], 20, "call the copy's update")
+class CopyNeverUpdated(Scenario):
+    name = "ema"
+    options: ClassVar = {"expect_update": name}
+
+    def build(self):
+        self.add_module(self.name, copy.deepcopy(self.head).requires_grad_(False))
+
+    def optimizers(self):
+        return [self.adamw([*self.encoder.parameters(), *self.head.parameters()])]
+
+    def after_step(self):
+        averages = self.get_submodule(self.name).state_dict().values()
+        for average, weight in zip(averages, self.head.parameters(), strict=True):
+            if not self.bug and self.batch % 5 == 0:
+                average.lerp_(weight.data, 0.1)
+
+
+@reported("expected-update", "error", ["twin.weight", "twin.bias"], 20, "If they are a copy")
+class CopyOfAnyNameNeverUpdated(CopyNeverUpdated):
+    name = "twin"
+    options: ClassVar = {"expect_update": name}
+
+
+@reported("expected-update", "error", ["kept.w", "kept.b"], 20, "call the copy's update")
+class CopyInBuffersNeverUpdated(CopyNeverUpdated):
+    name = "kept"
+    options: ClassVar = {"expect_update": name}
+
+    def build(self):
+        self.kept = nn.Module()
+        for name, weight in zip("wb", self.head.parameters(), strict=True):
+            self.kept.register_buffer(name, weight.detach().clone())

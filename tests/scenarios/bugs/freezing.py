@@ -57,3 +57,17 @@ class FrozenBatchNormInTrainMode(Scenario):
 
     def before_batch(self):
         self.encoder.train(self.bug)
+
+
+@reported("frozen-mid-run", "info", ENCODER, 50, "frozen between steps")
+class FrozenInMidRun(Scenario):
+    steps = 60
+
+    def before_batch(self):
+        self.encoder.requires_grad_(not (self.bug and self.batch > 10))
+
+
+@reported("frozen-mid-run", "info", ENCODER, 30, "frozen between steps")
+class FrozenJustBeforeTheEnd(Scenario):
+    def before_batch(self):
+        self.encoder.requires_grad_(not (self.bug and self.batch > 25))

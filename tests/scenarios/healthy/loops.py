@@ -92,6 +92,15 @@ class Gan(Long):
 
 
 @quiet
+class OneOptimizerForPartsThatTakeTurns(Long):
+    period = 2
+
+    def before_batch(self):
+        self.encoder.requires_grad_(self.batch % self.period != 0)
+        self.head.requires_grad_(self.batch % self.period == 0)
+
+
+@quiet
 class AdafactorWithoutARate(Long):
     skip = ("transformers",)  # its scheduler needs a rate
 

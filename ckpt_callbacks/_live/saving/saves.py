@@ -1,0 +1,111 @@
+"""The monitor's one way in to everything that concerns saves, during the run and after it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+from ckpt_callbacks._live.clock import Clock
+from ckpt_callbacks._live.host import Host
+from ckpt_callbacks._live.inventory import Inventory
+from ckpt_callbacks._live.options import Options
+from ckpt_callbacks._live.publisher import Publisher
+from ckpt_callbacks._live.ranks import Ranks
+from ckpt_callbacks._live.saving.gate import SaveGate
+from ckpt_callbacks._live.saving.watch import SaveWatch
+from ckpt_callbacks._rules.finding import Finding
+
+
+def watches_saves(host: Host, options: Options) -> bool:
+    return bool(options.checkpoint_dir or host.checkpoint_dirs or host.announces_saves)
+
+
+class Saves:
+    """Every rank guards a save. Only the main one reads it afterwards."""
+
+    def __init__(
+        self,
+        host: Host,
+        options: Options,
+        inventory: Inventory,
+        clock: Clock,
+        ranks: Ranks,
+        publisher: Publisher,
+        learned: Callable[[], Collection[str]],
+        position: Callable[[], tuple[int, int]],  # the step, and its number in the plots
+    ) -> None:
+        self._inventory, self._ranks, self._publisher = inventory, ranks, publisher
+        self._learned, self._position = learned, position
+        self.are_watched, self._may_load_later = watches_saves(host, options), host.may_load_later
+        self.gate = SaveGate(inventory, options, ranks)
+        self._watch: SaveWatch | None = None
+        if ranks.rank == 0:
+            self._watch = SaveWatch(host, options, inventory, clock, publisher, learned, position)
+        if self.are_watched:
+            self.gate.note_start()
+        if host.resumed_from is not None:
+            self.gate.note_good(host.resumed_from, None)
+
+    @property
+    def are_announced(self) -> bool:
+        return self._watch is not None and self._watch.announced
+
+    def has_news(self) -> bool:
+        return self._watch is not None and self._watch.has_news()
+
+    def after_loading(self) -> None:
+        if self.are_watched and self._may_load_later:
+            self.gate.note_start()
+        if self._watch is not None:
+            self._watch.after_loading()
+
+    def inspect(self, *, collective: bool) -> list[Finding]:
+        """What speaks against saving the weights as they are now."""
+        with self._inventory.current():
+            if self._inventory.is_sharded and not self._ranks.together and self._ranks.size > 1:
+                return []  # one rank that raised alone would leave the others inside the save
+            findings = self.gate.inspect(
+                self._position()[0], self._learned(), collective=collective
+            )
+        return self.gate.naming_the_good_save(findings)
+
+    def announce(self, path: str, *, is_good: bool) -> None:
+        if is_good:
+            self.gate.note_good(path, self._position()[0])
+        if self._watch is not None:
+            with self._inventory.current():
+                self._watch.announce(path)
+
+    def collect(self, *, final: bool = False) -> None:
+        if self._watch is not None:
+            self._review(self._watch, self._watch.collect(final=final))
+
+    def at_check(self, findings: list[Finding], met: bool) -> list[Finding]:
+        """A check's findings on the live weights, with those on saves."""
+        if self._watch is not None:
+            self._review(self._watch, self._watch.at_check())
+        rules = {finding.rule for finding in findings}
+        on_saves = [finding for finding in self.pending(met) if finding.rule not in rules]
+        return [*self.gate.naming_the_good_save(findings), *on_saves]
+
+    def check_path(self, path: str) -> list[Finding]:
+        with self._inventory.current():
+            return [] if self._watch is None else self._watch.check_path(path)
+
+    def pending(self, met: bool) -> list[Finding]:
+        """The main rank's findings on what it has read. Ranks that have ``met`` all get them."""
+        findings: list[Finding] = []
+        if self._watch is not None:
+            findings, self._watch.pending = self._watch.pending, []
+            findings = self.gate.naming_the_good_save(findings)
+        if met and self.are_watched:
+            shared = self._ranks.hear_main([finding.to_dict() for finding in findings])
+            return [Finding(**finding) for finding in shared]
+        return findings
+
+    def close(self) -> None:
+        if self._watch is not None:
+            self._watch.close()
+
+    def _review(self, watch: SaveWatch, unannounced: dict[str, int]) -> None:
+        findings = self.gate.review(self._position()[0], self._learned(), unannounced)
+        watch.queue([finding for finding in findings if not self._publisher.has_said(finding.rule)])

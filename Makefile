@@ -4,10 +4,16 @@ PYTHON ?= python3
 VENV ?= .venv
 OLDEST_VENV ?= .venv-oldest
 DEEPSPEED_VENV ?= .venv-deepspeed
+LIBRARIES_VENV ?= .venv-libraries
+# The demo needs none of the development tools, but uses their environment where there is one.
+DEMO_VENV ?= $(if $(wildcard $(VENV)/.installed),$(VENV),.venv-demo)
+
+LIBRARIES := bitsandbytes==0.51.0 mlflow-skinny==3.19.0 torchao==0.18.0 wandb==0.32.0
 
 PYTEST := -m pytest -p tests.workers --numprocesses 2 --dist loadgroup
 
-.PHONY: help install test demo lint format bench docs pins test-oldest test-deepspeed
+.PHONY: help install test test-quick demo lint format bench docs pins
+.PHONY: test-oldest test-deepspeed test-libraries
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-16s %s\n", $$1, $$2}'
@@ -17,8 +23,11 @@ install: $(VENV)/.installed ## Build .venv with the pinned versions
 test: install ## Run the tests
 	$(VENV)/bin/python $(PYTEST) $(ARGS)
 
-demo: install ## Train a small model in good health, then with a bug
-	@$(VENV)/bin/python examples/demo.py
+test-quick: install ## Run the tests that need no ranks, browser, server or download
+	$(VENV)/bin/python $(PYTEST) --quick $(ARGS)
+
+demo: $(DEMO_VENV)/.installed ## Train a small model in good health, then with a bug
+	@$(DEMO_VENV)/bin/python examples/demo.py
 
 lint: install ## Check style, types and the direction of imports
 	$(VENV)/bin/ruff check .
@@ -48,6 +57,9 @@ test-oldest: $(OLDEST_VENV)/.installed ## Run the tests on the lower bounds (Pyt
 test-deepspeed: $(DEEPSPEED_VENV)/.installed ## Run the DeepSpeed tests
 	$(DEEPSPEED_VENV)/bin/python -m pytest -m deepspeed tests/distributed $(ARGS)
 
+test-libraries: $(LIBRARIES_VENV)/.installed ## Run the tests on W&B, MLflow, torchao and bitsandbytes
+	$(LIBRARIES_VENV)/bin/python -m pytest -m libraries tests/libraries $(ARGS)
+
 # $(call environment,FOLDER,CONSTRAINTS)
 define environment
 	test -x $(1)/bin/pip || $(PYTHON) -m venv $(1)
@@ -67,3 +79,14 @@ $(DEEPSPEED_VENV)/.installed: pyproject.toml constraints.txt
 	$(call environment,$(DEEPSPEED_VENV),constraints.txt)
 	$(DEEPSPEED_VENV)/bin/python -m pip install --constraint constraints.txt deepspeed==0.20.3
 	touch $@
+
+$(LIBRARIES_VENV)/.installed: pyproject.toml constraints.txt
+	$(call environment,$(LIBRARIES_VENV),constraints.txt)
+	$(LIBRARIES_VENV)/bin/python -m pip install --constraint constraints.txt $(LIBRARIES)
+	touch $@
+
+.venv-demo/.installed: pyproject.toml constraints.txt
+	@echo "Installing torch and ckpt-callbacks into .venv-demo. This happens once."
+	@test -x .venv-demo/bin/pip || $(PYTHON) -m venv .venv-demo
+	@.venv-demo/bin/python -m pip install -qq --no-compile --constraint constraints.txt --editable .
+	@touch $@

@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,24 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 
+# These start ranks, browsers, servers or other programs, or compile for long.
+SLOW = [
+    Path(__file__).parent / name
+    for name in (
+        "checkpoints/test_cases.py",
+        "checkpoints/test_remote.py",
+        "cli/test_pipes.py",
+        "cli/test_watch.py",
+        "diff/test_fused.py",
+        "distributed",
+        "outputs/test_html_browser.py",
+        "outputs/test_tensorboard_served.py",
+        "test_docs.py",
+        "test_examples.py",
+        "test_packaging.py",
+    )
+]
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
@@ -20,6 +39,24 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--update-golden", action="store_true", help="rewrite the golden files")
+    parser.addoption("--quick", action="store_true", help="leave out the slow tests")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (config.getoption("--quick") and collection_path in SLOW) or None
+
+
+def pytest_collection_modifyitems(items, config):
+    if config.getoption("--quick"):
+        items[:] = [item for item in items if not _repeats_a_scenario(item)]
+
+
+def _repeats_a_scenario(item):
+    """Each scenario still runs once, in a plain loop with the default options."""
+    parameters = getattr(item, "callspec", None) and item.callspec.params
+    if not parameters or "scenario" not in parameters:
+        return False
+    return parameters.get("framework") != "torch"
 
 
 def pytest_collection_finish():

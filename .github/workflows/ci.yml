@@ -38,6 +38,8 @@ jobs:
             python: "3.10"
           - target: test-deepspeed
             python: "3.11"
+          - target: test-libraries
+            python: "3.11"
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6

@@ -23,7 +23,7 @@ install: $(VENV)/.installed ## Build .venv with the pinned versions
 test: install ## Run the tests
 	$(VENV)/bin/python $(PYTEST) $(ARGS)
 
-test-quick: install ## Run the tests that need no ranks, browser, server or download
+test-quick: install ## Run the tests that need no ranks, browser, compiler or download
 	$(VENV)/bin/python $(PYTEST) --quick $(ARGS)
 
 demo: $(DEMO_VENV)/.installed ## Train a small model in good health, then with a bug

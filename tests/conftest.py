@@ -13,7 +13,7 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 
-# These start ranks, browsers, servers or other programs, or compile for long.
+# These start ranks, browsers, servers or other programs, compile, or time the device.
 SLOW = [
     Path(__file__).parent / name
     for name in (
@@ -23,8 +23,12 @@ SLOW = [
         "cli/test_watch.py",
         "diff/test_fused.py",
         "distributed",
+        "frameworks/test_misuse.py",
+        "live/test_only_watches.py",
         "outputs/test_html_browser.py",
         "outputs/test_tensorboard_served.py",
+        "scenarios/test_architectures.py",
+        "test_device.py",
         "test_docs.py",
         "test_examples.py",
         "test_packaging.py",

@@ -25,7 +25,9 @@ class WandbRows:
         self._last_row = -1
         self._hears_user = False
         tracker.log = self._users_log
-        self._run.finish = partial(self._finish, self._run.finish)
+        # wandb.finish() goes around the tracker. A tracker of the user's own may show no run.
+        owner = self._run if hasattr(self._run, "finish") else tracker
+        owner.finish = partial(self._finish, owner.finish)
         atexit.register(self._empty)  # it runs before W&B's own, which came earlier
 
     @classmethod
@@ -33,14 +35,18 @@ class WandbRows:
         rows = getattr(tracker.log, "__self__", None)
         return rows if isinstance(rows, cls) else cls(tracker)
 
+    @property
+    def _row(self) -> int:
+        return int(getattr(self._run, "step", 0))
+
     def log_at(self, scalars: dict[str, float], step: int) -> None:
         """For a step that is the user's own number for the row."""
         self._log(scalars, step=step, commit=False)
 
     def log(self, scalars: dict[str, float], step: int) -> None:
         self._waiting.setdefault(step, {}).update(scalars)
-        if not self._hears_user and self._run.step:  # they call wandb.log() directly
-            self._send(last_free_row=self._run.step)
+        if not self._hears_user and self._row:  # they call wandb.log() directly
+            self._send(last_free_row=self._row)
 
     def _users_log(self, values: Any, step: int | None = None, **kwargs: Any) -> Any:
         self._hears_user = True
@@ -60,13 +66,14 @@ class WandbRows:
     def _send(self, last_free_row: int | None) -> None:
         """With None, the user leaves the counting to W&B, and every row to come is free."""
         for step in list(self._waiting):
-            row = max(self._run.step, self._last_row + 1)
+            row = max(self._row, self._last_row + 1)
             if last_free_row is not None:
                 row = max(row, min(step, last_free_row))
                 if row > last_free_row:
                     return
             scalars, self._last_row = self._waiting.pop(step), row
             for section in {tag.partition("/")[0] for tag in scalars} - self._sections:
-                self._run.define_metric(f"{section}/*", step_metric=AXIS)
+                if hasattr(self._run, "define_metric"):
+                    self._run.define_metric(f"{section}/*", step_metric=AXIS)
                 self._sections.add(section)
             self._log(scalars | {AXIS: step}, step=row, commit=False)

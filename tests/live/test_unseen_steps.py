@@ -202,6 +202,17 @@ def _in_bytes(layer):
     layer.weight = nn.Parameter(torch.zeros(2048, 1, dtype=torch.uint8), requires_grad=False)
 
 
+def test_a_packed_base_does_not_hide_a_save_that_lacks_what_trained(watch):
+    model, base = network(), nn.Linear(64, 64, bias=False)
+    _in_bytes(base)
+    optimizer = torch.optim.AdamW(model.parameters())
+    with watch(nn.ModuleDict({"base": base, "used": model}), optimizer) as monitor:
+        train(model, optimizer, monitor, 2)
+    torch.save({"base.weight": base.weight.data}, "base.pt")
+    with pytest.warns(ParamUpdateWarning, match="checkpoint-incomplete"):
+        monitor.check_save("base.pt")
+
+
 def _in_floats(layer):
     layer.weight = nn.Parameter(torch.zeros(1024, 1, dtype=torch.bfloat16), requires_grad=False)
     layer.weight.quant_state = SimpleNamespace(shape=(64, 64))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from math import prod
 from typing import NamedTuple
 
 from ckpt_callbacks._checkpoints import Checkpoint, StoredTensor
@@ -46,7 +47,9 @@ def match(
             first, *rest = _tails(key)
             candidates = whole.get(first) or tails.get(first)
             candidates = candidates or next((whole[tail] for tail in rest if tail in whole), [])
-            fitting = [name for name in candidates if entries[name].info.values == tensor.numel]
+            fitting = [
+                name for name in candidates if prod(entries[name].info.shape) == tensor.numel
+            ]
             fitting = [name for name in fitting if name.startswith(root)] or fitting
             for name in fitting if tensor.numel else ():
                 matched[name].append(tensor)

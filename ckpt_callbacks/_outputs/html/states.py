@@ -45,6 +45,7 @@ _SILENT_ON_MOVEMENT = {
     "keys-differ",
     "misspelt-freeze",
     "non-finite",
+    "not-watched",
     "shape-changed",
 }
 

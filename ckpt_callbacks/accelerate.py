@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from torch import nn
 
 from ckpt_callbacks._errors import missing_extra
 
@@ -136,6 +138,15 @@ def _tensorboard_writer(accelerator: Accelerator) -> Any:
     return next((board.tracker for board in boards), None)
 
 
+def _may_be_weights(saved: object) -> bool:
+    """A module, a state dict, or a dict that holds one. Predictions are saved this way too."""
+    parts = [saved, *saved.values()] if isinstance(saved, Mapping) else [saved]
+    keys = (key for part in parts if isinstance(part, Mapping) for key in part)
+    return any(isinstance(part, nn.Module) for part in parts) or any(
+        "weight" in str(key) for key in keys
+    )
+
+
 class _SaveHooks:
     """Outlasts ``close()``, since the last save usually follows it, but keeps no model alive."""
 
@@ -144,10 +155,12 @@ class _SaveHooks:
         self._is_main = accelerator.is_main_process
         accelerator.register_save_state_pre_hook(self._before_save_state)
         accelerator.register_load_state_pre_hook(self._before_load_state)
-        # There is no hook for save_model(), and none that runs after a save.
+        # There is no hook for save() or save_model(), and none that runs after a save.
         accelerator.save_model = partial(self._save_model, accelerator.save_model)
         accelerator.save_state = partial(self._save_state, accelerator, accelerator.save_state)
+        accelerator.save = partial(self._save, accelerator.save)
         accelerator._param_update_hooks = self
+        self._is_saving_model = False
 
     @classmethod
     def of(cls, accelerator: Accelerator) -> _SaveHooks:
@@ -159,7 +172,7 @@ class _SaveHooks:
         self._monitors = [weakref.ref(each) for each in (*running, monitor)]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_monitors": []}
+        return vars(self) | {"_monitors": []}
 
     def _alive(self) -> list[ParamUpdateMonitor]:
         return [monitor for ref in self._monitors if (monitor := ref()) is not None]
@@ -189,6 +202,12 @@ class _SaveHooks:
             monitor._after_save()
         return location
 
+    def _save(self, save: Callable[..., Any], obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        if not self._is_saving_model and _may_be_weights(obj):
+            for monitor in self._alive():
+                monitor._before_save(f, collective=False)
+        save(obj, f, *args, **kwargs)
+
     def _save_model(
         self,
         save: Callable[..., Any],
@@ -199,7 +218,11 @@ class _SaveHooks:
     ) -> None:
         for monitor in self._alive():
             monitor._before_save(save_directory, collective=False)
-        save(model, save_directory, *args, **kwargs)
+        self._is_saving_model = True  # it calls save() for each shard
+        try:
+            save(model, save_directory, *args, **kwargs)
+        finally:
+            self._is_saving_model = False
         for monitor in self._alive():
             monitor._announce_save(save_directory)
             monitor._after_save()

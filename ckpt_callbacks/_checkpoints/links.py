@@ -11,6 +11,7 @@ import tempfile
 import weakref
 from contextlib import suppress
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 _PREFIX = "ckpt-callbacks-link"
@@ -33,10 +34,11 @@ class Link:
 
 
 def can_link(path: str | os.PathLike[str]) -> bool:
-    try:
-        return Path(path).stat().st_dev == Path(tempfile.gettempdir()).stat().st_dev
-    except OSError:  # a URL, or not written yet
-        return False
+    """Whether a checkpoint can be kept. Only an attempt tells, since mounts can share a device."""
+    with suppress(OSError, StopIteration):
+        Link(next(filter(Path.is_file, chain([Path(path)], Path(path).rglob("*")))))
+        return True
+    return False
 
 
 def _remove(folder: str, owner: int) -> None:

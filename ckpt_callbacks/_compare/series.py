@@ -24,6 +24,7 @@ class Series:
         self._min_steps = min_steps
         self._options = Options(**compare_options)
         self._baseline: Checkpoint | None = None
+        self._spare: Checkpoint | None = None  # a later one, where the baseline cannot be kept
         self._trend = Trend()
 
     def add(self, checkpoint: Checkpoint, progress: Progress | None = None) -> Report | None:
@@ -35,9 +36,11 @@ class Series:
         if baseline is None:
             self._baseline = checkpoint
             return None
+        if self._is_too_soon(baseline.step, checkpoint.step):
+            self._pass_over(checkpoint)
+            return None
         try:
-            if self._is_too_soon(baseline.step, checkpoint.step):
-                return None
+            self._baseline = baseline = self._or_spare(baseline)
             if baseline.path != checkpoint.path:
                 self._baseline = baseline = _current(baseline)
             sides = stored_side(baseline), stored_side(checkpoint)
@@ -54,9 +57,30 @@ class Series:
             (baseline if self._baseline is checkpoint else checkpoint).close()
 
     def close(self) -> None:
-        if self._baseline is not None:
-            self._baseline.close()
-            self._baseline = None
+        for checkpoint in (self._baseline, self._spare):
+            if checkpoint is not None:
+                checkpoint.close()
+        self._baseline = self._spare = None
+
+    def _pass_over(self, checkpoint: Checkpoint) -> None:
+        if links.can_link(checkpoint.path):
+            checkpoint.close()
+            return
+        if self._spare is not None:
+            self._spare.close()
+        self._spare = checkpoint
+
+    def _or_spare(self, baseline: Checkpoint) -> Checkpoint:
+        spare, self._spare = self._spare, None
+        if spare is None:
+            return baseline
+        try:
+            baseline.verify_unchanged()
+        except CheckpointError:
+            spare.notes.append("stands in for an earlier checkpoint that has been deleted.")
+            baseline, spare = spare, baseline
+        spare.close()
+        return baseline
 
     def _is_too_soon(self, earlier: int | None, later: int | None) -> bool:
         return earlier is not None and later is not None and 0 <= later - earlier < self._min_steps

@@ -7,11 +7,13 @@ import os
 import sys
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ckpt_callbacks._checkpoints.layout import is_weights_name
 from ckpt_callbacks._checkpoints.links import can_link
 from ckpt_callbacks._checkpoints.paths import as_text
 from ckpt_callbacks._device import DeviceReport
@@ -87,10 +89,10 @@ class Adapter(Configured, NotForFabric):
         self._monitor.start(host, state)
         return self._monitor
 
-    def _before_save(self, path: Folder | None, *, collective: bool, rotates: bool = False) -> None:
+    def _before_save(self, path: object, *, collective: bool, rotates: bool = False) -> None:
         """``collective`` says that every rank is known to make this call."""
         if self._monitor is not None:
-            replaces = rotates or (path is not None and os.path.exists(path))  # noqa: PTH110
+            replaces = rotates or (not self._is_running and _holds_a_save(path))
             self._monitor.before_save(replaces=replaces, collective=collective)
 
     def _announce_save(self, path: Folder) -> None:
@@ -119,6 +121,12 @@ class Adapter(Configured, NotForFabric):
     def __getstate__(self) -> dict[str, Any]:
         # Hooks, writers and snapshots belong to this process.
         return {**vars(self), "_monitor": None}
+
+
+def _holds_a_save(path: object) -> bool:
+    if not isinstance(path, str | os.PathLike):  # such as an open file
+        return False
+    return Path(path).is_file() or any(is_weights_name(each.name) for each in Path(path).glob("*"))
 
 
 class LoopAdapter(Adapter, NotForLightning, NotForTransformers):

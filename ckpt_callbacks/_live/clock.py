@@ -55,7 +55,8 @@ class Clock:
         self.replays = (
             False  # they are updated unseen, and their gradients stay, as in a CUDA graph
         )
-        self._usual_stall = self._late_steps = 0
+        self._may_replay = False
+        self.batches = self._usual_stall = self._late_steps = 0
         self.real_steps = self.skipped_steps = self.zero_rate_steps = self.stalled_batches = 0
         self._skips: SkipDetector | ScalerWatch | None = None
         if host.may_skip_unseen:
@@ -76,9 +77,11 @@ class Clock:
         """The batches without a step beyond what accumulation has explained before."""
         return max(0, self.stalled_batches - self._usual_stall)
 
-    def count_batches(self) -> None:
-        """The stalled batches were steps that fired no hook, and so are those that follow."""
-        self.counts_batches, self._late_steps, self.stalled_batches = True, self.stalled_batches, 0
+    def count_batches(self, *, is_proven: bool) -> None:
+        """From now on each batch is a step. If that ``is_proven``, so were the stalled ones."""
+        self.counts_batches, self._may_replay = True, is_proven
+        if is_proven:
+            self._late_steps, self.stalled_batches = self.stalled_batches, 0
 
     def tick(self, batch: Batch) -> int:
         """End a batch, and return how many steps it adds."""
@@ -86,6 +89,7 @@ class Clock:
             raise self.fault
         if self.before_first_step is not None:
             self._begin()
+        self.batches += 1
         if self._stepping:  # a step raised, and the user's loop went on
             self._stepping = 0
             for stepper in self._steppers.values():
@@ -101,7 +105,7 @@ class Clock:
         if skips:
             self._unsettled += [None] * skips
             self.skipped_steps += skips
-        if stepped and self.counts_batches:
+        if stepped and self.counts_batches and self._may_replay:
             self._look_after_replay()
         if stepped:
             self._unsettled.append(self._batch)

@@ -57,6 +57,7 @@ class GradientWatch:
         self.toggled: set[nn.Module] = set()
         self._had_gradient: set[Entry] = set()
         self._resting: set[Entry] = set()
+        self._versions: dict[Entry, int] = {}
         self._hooks = TensorHooks()
 
     def follow(
@@ -113,6 +114,14 @@ class GradientWatch:
         self._had_gradient = {e for e, t in traces.items() if t.size or e in self._had_gradient}
         self._resting = {entry for entry in self._had_gradient if not traces[entry].present}
         return traces
+
+    def have_grown(self, entries: Iterable[Entry]) -> bool:
+        """Whether backward has added to a gradient since the last call. A replay has not."""
+        before = self._versions
+        self._versions = {e: g._version for e in entries if (g := e.shard.gradient()) is not None}
+        return any(
+            version > before.get(entry, version) for entry, version in self._versions.items()
+        )
 
     def close(self) -> None:
         self._hooks.clear()

@@ -62,7 +62,9 @@ def find_holding(
     trainable = [tensor for tensor, _ in outsiders if tensor.requires_grad]
     stale = sum(id(tensor) not in with_gradient for tensor in trainable)
     # Flat master weights are often padded, and then match nothing.
-    stood_for = _PADDING * sum(entry.info.values for entry in unheld)
+    stood_for = _PADDING * sum(
+        e.info.values for e in unheld if e in masters or e.shard.tensor.element_size() < 4
+    )
     unwatched = max(0, int(sum(tensor.numel() for tensor, _ in active) - stood_for))
     return Holding(
         groups | masters, mastered | set(masters), offloaded, len(trainable), stale, unwatched

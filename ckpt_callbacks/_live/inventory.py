@@ -68,6 +68,11 @@ class Inventory:
         walk.add_unregistered()
         self.entries = walk.finish()
 
+    def versions(self) -> list[int]:
+        """They change when a parameter is written to in the ordinary way, as by loading."""
+        entries = (e for e in self.entries.values() if e.info.values and not e.info.is_buffer)
+        return [0 if e.shard.tensor.is_inference() else e.shard.tensor._version for e in entries]
+
     def release(self) -> None:
         """Let the models be freed. What is known of their tensors stays, without the values."""
         self._kept_alive, nowhere = [], nn.Module()

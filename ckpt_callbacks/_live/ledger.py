@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Set
+from collections.abc import Iterable, Set
 
 from ckpt_callbacks._diff.figures import Total
 from ckpt_callbacks._live.options import Options
@@ -48,6 +48,7 @@ class Ledger:
         real_steps = int(run.real_steps)
         self._age += real_steps
         self._opening &= not real_steps
+        dead = []
         for info, seen, totals in zip(
             sighting.infos, sighting.tensors, sighting.totals, strict=True
         ):
@@ -69,6 +70,8 @@ class Ledger:
             if seen.measured:
                 _measure(tensor, seen, totals.tolist())
                 self._advance(tensor, seen, real_steps)
+                dead += [tensor] if totals[Total.VALUES] and not totals[Total.FINITE_AFTER] else []
+        _note_dead_model(self.tensors.values(), dead)
         self._note_learners(bool(run.has_optimizer))
         self._last_step, self._is_set_up = step, self._age >= GRACE_STEPS
         if sighting.infos is not self._infos:
@@ -182,6 +185,13 @@ class Ledger:
             label: [self.tensors[name] for name in names if name in self.tensors]
             for label, names in groups.items()
         }
+
+
+def _note_dead_model(tensors: Iterable[TensorEvidence], dead: list[TensorEvidence]) -> None:
+    """After a resume from a NaN checkpoint no NaN is new. ``dead`` tensors hold nothing else."""
+    if dead and 2 * len(dead) > sum(tensor.trainable for tensor in tensors):
+        for tensor in dead:
+            tensor.nonfinite = tensor.info.values
 
 
 def _describe(tensor: TensorEvidence, seen: TensorSighting) -> None:

@@ -24,6 +24,7 @@ class MeetingPlace:
         self._present = self._store.add("present", 1)
         self._rank, self._size = rank, size
         self._meeting, self._oldest_kept = 0, 1
+        self._occasion = ""
 
     def wait(self, patience: float) -> bool:
         """Whether all ranks arrive in time. They all get the same answer."""
@@ -41,15 +42,19 @@ class MeetingPlace:
         return True
 
     def post(self, occasion: str, note: Any, patience: float) -> tuple[list[Any], bool]:
-        """The notes that are there when all ranks have come or time is up, and whether all came."""
+        """The notes that are there when all ranks have come or time is up, and whether all came.
+
+        A rank may come to one occasion several times, and counts once.
+        """
         store, noted = self._store, f"noted/{occasion}"
         if note:
             store.set(f"{noted}/{self._rank}", json.dumps(note))
             store.set(noted, "")
-        store.add(occasion, 1)
-        everyone = self._wait_until(lambda: store.add(occasion, 0) >= self._size, patience)
+        store.add(occasion, int(occasion != self._occasion))
+        self._occasion = occasion
+        all_came = self._wait_until(lambda: store.add(occasion, 0) >= self._size, patience)
         keys = [f"{noted}/{rank}" for rank in range(self._size)] if store.check([noted]) else []
-        return [json.loads(store.get(key)) for key in keys if store.check([key])], everyone
+        return [json.loads(store.get(key)) for key in keys if store.check([key])], all_came
 
     def everyone_has_a_monitor(self) -> bool:
         if self._present < self._size:

@@ -49,7 +49,6 @@ class Monitor:
         self._saves: Saves | None = None
         self._device: DeviceCheck | None = None
         self._active, self._finished, self._is_broken = True, False, False
-        self._may_be_good = False  # the save that is under way has been inspected
 
     def start(self, host: Host, state: State | None = None) -> None:
         try:
@@ -83,6 +82,8 @@ class Monitor:
             self._complete_device_check()
         if due:
             self._check(logged=schedule.is_logged, final=False)
+        if steps and saves is not None and saves.is_foreseen():
+            self.before_save(replaces=False, collective=True)
         if self._weights is not None:
             self._weights.observer.gradients.check_is_next = (
                 schedule.step + 1 >= schedule.next_check
@@ -92,12 +93,10 @@ class Monitor:
         """Raises if the model is not finite. Once a run has ended, only to spare what the save
         ``replaces``: its user may want the broken weights to look into.
         """
-        self._may_be_good = False
         if self._saves is None or self._is_broken or not (self._active or replaces):
             return
         with self._guarded():
-            findings = self._saves.inspect(collective=collective)
-            self._may_be_good = not findings
+            findings = self._saves.inspect(collective=collective, uneven=self._replicas.uneven)
             if self._publisher.stops(findings) or not self._publisher.has_said(NON_FINITE.name):
                 self._publisher.publish(findings, self._label)
 
@@ -105,11 +104,11 @@ class Monitor:
         """The current weights are being saved to ``path``. A finished run's saves count too."""
         if self._saves is not None and self._checks_saves:
             with self._guarded():
-                self._saves.announce(path, is_good=self._may_be_good)
+                self._saves.announce(path)
 
     def on_load(self, path: str) -> None:
         if self._saves is not None:
-            self._saves.gate.note_good(path, None)
+            self._saves.gate.note_resume(path)
 
     def collect_saves(self) -> None:
         if self._saves is not None and self._checks_saves and self._saves.has_news():

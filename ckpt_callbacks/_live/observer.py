@@ -73,6 +73,8 @@ class Observer:
         }
         self._toggles |= not all(entry.shard.tensor.requires_grad for entry in self._trainable)
         guarded = self._guarded([e for e in watched if e not in self._trainable], trained)
+        if self._clock.real_steps > real_steps:  # before that, weights may have been loaded
+            self._snapshots.hand_over(self._guarded_entries - guarded, guarded)
         self._guarded_entries = guarded
         values = self._values()
         readings = self._snapshots.check(values, guarded, refresh)
@@ -113,11 +115,11 @@ class Observer:
         self._forwards.follow(probed, controls[:2] + controls[-2:])
 
     def note_versions(self) -> None:
-        self._versions = self._current_versions()
+        self._versions = self._inventory.versions()
 
     def retake_if_reloaded(self, certain: bool) -> None:
         """Loading a checkpoint between the monitor's start and the first step is no update."""
-        if certain or self._versions != self._current_versions():
+        if certain or self._versions != self._inventory.versions():
             with torch.no_grad():
                 self._snapshots.clear()
                 self._snapshots.check(self._values(), self._guarded_entries, refresh=False)
@@ -128,15 +130,6 @@ class Observer:
             most = None if early or self._reverts.found else _SPOT_CHECKS
             entries = (e for e in self._inventory.entries.values() if e in self._trainable)
             self._reverts.before_step(islice(entries, most))
-
-    def _current_versions(self) -> list[int]:
-        entries = self._inventory.entries.values()
-        tensors = (
-            entry.shard.tensor
-            for entry in entries
-            if entry.info.values and not entry.info.is_buffer
-        )
-        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
     def _values(self) -> dict[Entry, Tensor]:
         return {
@@ -275,6 +268,7 @@ class Observer:
             skipped_steps=clock.skipped_steps,
             minus_zero_rate_steps=-clock.zero_rate_steps,
             stalled_batches=clock.stalled_batches,
+            accumulates=clock.stalled_batches and self.gradients.have_grown(self._trainable),
             not_accumulating=self._host.declares_accumulation
             or (dropped and not self._host.hand_written),
             has_optimizer=bool(steppers) and (clock.replays or not clock.counts_batches),

@@ -55,7 +55,7 @@ class Ranks:
         self.size = distributed.get_world_size() if active else 1
         self.together = self.size > 1  # false for good once a rank has left
         self._missed = 0
-        self._parting = self._saves_alone = False
+        self._parting = self._was_alone = False
         self._met_at = 0.0
         self._shared: dict[str, dict[int, bytes]] = {}  # each topic's latest payloads, by digest
         if self.together:
@@ -111,22 +111,24 @@ class Ranks:
         self._require_all(_PATIENCE_WITH_A_READER if self.rank else PATIENCE_SECONDS)
         return self.share_json(value)[0]
 
-    def compare_notes(self, occasion: str, note: Any, *, all_come: bool) -> list[Any]:
+    def compare_notes(self, occasion: str, note: Any, *, all_come: bool, uneven: bool) -> list[Any]:
         """The notes that ranks bring to an occasion outside any check, without the empty ones.
 
-        Unless they ``all_come``, the main rank may be the only one: it waits briefly, and then not
-        again until the others have shown up.
+        Unless they ``all_come``, this rank may be the only one. It then waits briefly, and not at
+        all if they stayed away last time.
         """
+        own = [note] if note else []
         if not (self.together and distributed.is_initialized()):
-            return [note] if note else []
-        patience = self._patience(uneven=False)
-        if not (all_come or self.rank):
-            patience = 0 if self._saves_alone and not note else SHORT_PATIENCE_SECONDS
+            return own
+        patience = SHORT_PATIENCE_SECONDS if note or not self._was_alone else 0
+        if all_come:
+            patience = self._patience(uneven)
         try:
-            notes, everyone = self._place.post(occasion, note, min(patience, self._timeout))
+            notes, all_came = self._place.post(occasion, note, min(patience, self._timeout))
         except RuntimeError:  # the rank that hosted the store has exited
-            return [note] if note else []
-        self._saves_alone = not everyone
+            return own
+        if not all_come:
+            self._was_alone = not all_came
         return notes
 
     def _patience(self, uneven: bool) -> float:

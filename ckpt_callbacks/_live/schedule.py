@@ -6,7 +6,7 @@ from ckpt_callbacks._live.clock import Clock
 from ckpt_callbacks._rules.stepping import SKIPS_TO_STOP, SKIPS_TO_WARN, STALL_BATCHES
 
 # Steps may be taken without any hook firing, as when a CUDA graph is replayed.
-_OVERDUE_TO_CHECK = 3
+OVERDUE_TO_JUDGE = 3
 
 
 class Schedule:
@@ -15,7 +15,7 @@ class Schedule:
         self.restart(step)
 
     def restart(self, step: int) -> None:
-        self.step = self.first_step = self.logged_step = self._checked_step = step
+        self.step = self.first_step = self.logged_step = step
         self._checked_stall = 0
         self.next_check = step + 1
 
@@ -33,15 +33,13 @@ class Schedule:
         if not (stalled := clock.stalled_batches) or stalled == self._checked_stall:
             return False
         # Each check during a stall is the baseline from which the next sees whether anything moves.
-        needs_baseline = clock.overdue_batches == 1 and self.step > self._checked_step
         is_first = self.step == self.first_step and stalled == self._patience
-        is_due = needs_baseline or is_first or clock.overdue_batches == _OVERDUE_TO_CHECK
+        is_due = is_first or clock.overdue_batches in (1, OVERDUE_TO_JUDGE)
         is_due |= stalled % (STALL_BATCHES // 2) == 0
         self._checked_stall = stalled if is_due else 0
         return is_due
 
     def plan(self, steps_to_verdict: int | None, logged: bool) -> None:
-        self._checked_step = self.step
         if logged:
             self.logged_step = self.step
         self.next_check = (self.step // self._every + 1) * self._every

@@ -56,6 +56,7 @@ class RunSighting(NamedTuple):
     skipped_steps: float = 0
     minus_zero_rate_steps: float = 0  # negated, since any rank's positive rate ends the streak
     stalled_batches: float = 0
+    accumulates: float = 0  # backward has added to the gradients during a stall
     not_accumulating: float = 0
     has_optimizer: float = 0
     outsiders: float = 0

@@ -71,6 +71,13 @@ class Snapshots:
             return {}
         return readings
 
+    def hand_over(self, replaced: Set[Entry], entries: Set[Entry]) -> None:
+        """A tensor that has taken another's name is held against that one's snapshot."""
+        by_name = {old.info.name: self._snapshots[old] for old in replaced if old in self}
+        for entry in entries if by_name else ():
+            if entry.info.name in by_name:
+                self._snapshots[entry] = by_name[entry.info.name]
+
     def clear(self) -> None:
         self._snapshots = {}
 

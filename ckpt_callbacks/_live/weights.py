@@ -14,6 +14,7 @@ from ckpt_callbacks._live.options import Options
 from ckpt_callbacks._live.reduction import Reducer
 from ckpt_callbacks._live.replicas import Replicas
 from ckpt_callbacks._live.reporting import Reporter
+from ckpt_callbacks._live.schedule import OVERDUE_TO_JUDGE
 from ckpt_callbacks._outputs.report import Report
 from ckpt_callbacks._rules.evidence import Forward, Gradient, RunEvidence, Said, TensorInfo
 from ckpt_callbacks._rules.finding import Finding
@@ -70,7 +71,12 @@ class WeightCheck:
             self.window_start = step
             self.ledger.learned_in_window.clear()
         if run.stalled_batches and not run.new_steps and _updated_unseen(run):
-            self._clock.count_batches()
+            # A forward pass can write to weights too, while gradients pile up for a later step.
+            is_proven = (
+                self._clock.overdue_batches >= OVERDUE_TO_JUDGE and not sighting.run.accumulates
+            )
+            if is_proven or (not run.age and run.stalled_batches >= run.patience):
+                self._clock.count_batches(is_proven=is_proven)
         if not final:
             self._follow(run, probe=not starting)
         return Verdict(findings, report, steps_to_next_verdict(run))

@@ -11,8 +11,8 @@ from ckpt_callbacks._errors import ParamUpdateWarning, warn
 
 Log = Callable[[dict[str, float], int], object]
 
-# A server that is down may take minutes to say so, each time.
-_MOST_FAILURES_IN_A_ROW = 3
+# A server that is down may take minutes to say so, so it is tried at doubling intervals.
+_FAILURES_UNTIL_DOWN = 3
 _UNUSUAL = re.compile(r"[^A-Za-z0-9_./-]+")
 
 
@@ -47,12 +47,14 @@ class LoggerSink(Sink):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._spellings: dict[str, str | None] = {}
+        self._rejected: list[str] = []
         self._failures = 0
 
     def send(self, log: Log, scalars: Mapping[str, float], step: int) -> None:
-        if self._failures >= _MOST_FAILURES_IN_A_ROW:
-            return
         self._failures += 1
+        is_down = self._failures > _FAILURES_UNTIL_DOWN
+        if is_down and self._failures.bit_count() > 1:
+            return
         with self.writing():
             spelt = {self._spellings.get(tag, tag): value for tag, value in scalars.items()}
             try:
@@ -77,6 +79,8 @@ class LoggerSink(Sink):
                     self._spellings[tag] = spelling
                     break
             else:
-                self._spellings[tag] = None
+                if tag in self._rejected:  # once may have been the network
+                    self._spellings[tag] = None
                 rejected.append(tag)
+        self._rejected = rejected
         return rejected

@@ -82,7 +82,8 @@ class Trend:
         if len(self._speeds) < 3:
             return False
         first, second, third = self._speeds[-3:]
-        return 0 < 2 * third <= second <= 0.85 * first
+        # Towards zero each fall is steeper than the last, unlike drops by a constant factor.
+        return 0 < 2 * third <= second <= 0.85 * first and third / second < 0.8 * second / first
 
     def _halted(self, idle: list[str], learning: dict[str, TensorFigures], steps: int) -> list[str]:
         """The idle tensors that learned last time, unless rounding can explain them all."""

@@ -142,7 +142,10 @@ def _severity_when_frozen(
         return None if is_early else "warning"
     if not (copies_count and _may_be_a_copy(tensors, run)):
         return None if is_early and run.age else "error"
-    is_due = not is_early or (run.final and run.age >= GRACE_STEPS)
+    # A copy moves only once its source does, and a slow average rounds a warm-up's steps away.
+    sources = [t for t in run.trainable if not (t.rate_rising and _is_called_a_copy(tensors))]
+    steps = max((tensor.own_steps for tensor in sources if tensor.has_learned), default=0)
+    is_due = steps >= (GRACE_STEPS if run.final else run.patience)
     return "error" if is_due and all(tensor.checked for tensor in tensors) else None
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ckpt_callbacks._diff.text import counted, listed, printable
@@ -74,13 +74,14 @@ def non_finite_save(counts: Mapping[str, int], step: int, *, is_saved: bool) -> 
     )
 
 
-def naming_good_save(finding: Finding, path: str, step: int | None) -> Finding:
+def naming_good_save(finding: Finding, paths: Sequence[str], step: int | None) -> Finding:
     if finding.rule != NON_FINITE.name:
         return finding
     when = "this run resumed from" if step is None else f"from step {step:,}"
+    lines = [finding.message, f"The last good save is the one {when}:"]
     return replace(
         finding,
-        message=f"{finding.message}\nThe last good save is the one {when}:\n  {printable(path)}",
+        message="\n".join([*lines, *(f"  {printable(path)}" for path in paths)]),
         fix=finding.fix.replace(_GO_BACK, "Then resume from that save."),
     )
 

@@ -137,7 +137,8 @@ def test_nan_on_one_rank_stops_all_before_the_trainer_saves():
     assert [path.name for path in Path("out").glob("checkpoint-*")] == ["checkpoint-4"]
 
 
-def _accelerate_saving(on_every_rank, poisoned_rank):
+def _accelerate_saving(savers, nan_at=None, nan_on=(0, 1), steps=8, roll_back=False):
+    """At every other step, each of ``savers`` in turn saves on the ranks that it lists."""
     from accelerate import Accelerator
 
     from ckpt_callbacks.accelerate import ParamUpdateMonitor
@@ -145,29 +146,51 @@ def _accelerate_saving(on_every_rank, poisoned_rank):
     accelerator, net = Accelerator(cpu=True), Net()
     model, optimizer = accelerator.prepare(net, adamw(net.parameters()))
     monitor = ParamUpdateMonitor(accelerator, model, optimizer, device_check=False)
-    # A rank that waited for one that does not save would run into the test's deadline.
-    patience = mock.patch.multiple(ranks, PATIENCE_SECONDS=999, SHORT_PATIENCE_SECONDS=1)
-    with patience, suppress(ParamUpdateError), monitor:
-        for step in range(1, 9):
+
+    def train(first, nan_at):
+        for step in range(first, steps + 1):
             accelerator.backward(model(batch(step)))
             optimizer.step()
             optimizer.zero_grad()
-            monitor.step()
-            if (step, rank()) == (8, poisoned_rank):
+            if step == nan_at and rank() in nan_on:
                 net.side.bias.data[0] = float("nan")
-            if step % 2 == 0 and (on_every_rank or accelerator.is_main_process):
-                accelerator.save_state(f"saves/{step}")
-    return [finding.rule for finding in monitor.findings]
+            monitor.step()
+            for saving_ranks in savers if step % 2 == 0 else ():
+                if rank() in saving_ranks:
+                    accelerator.save_state(f"saves/{step}")
+
+    # A rank that waited for one that does not save would run into the test's deadline.
+    with mock.patch.multiple(ranks, PATIENCE_SECONDS=999, SHORT_PATIENCE_SECONDS=1), monitor:
+        with suppress(ParamUpdateError):
+            train(1, nan_at)
+        net.side.bias.data[0] = 0
+        if roll_back:
+            accelerator.load_state("saves/4")
+            train(5, None)
+        found = [(finding.rule, finding.step) for finding in monitor.findings]
+        monitor._abort()
+    return found
+
+
+@pytest.mark.parametrize("savers", [[[0]], [[1]], [[0], [0, 1]]], ids=str)
+def test_a_save_on_some_ranks_holds_nobody_up(savers):
+    assert quietly(_accelerate_saving, savers, fresh=True) == [[], []]
 
 
 @pytest.mark.parametrize(
-    ("on_every_rank", "poisoned_rank", "found"),
-    [(True, 1, [["non-finite"]] * 2), (False, None, [[], []]), (False, 0, [["non-finite"], []])],
+    ("savers", "nan_at", "nan_on", "stopped"),
+    [([[0, 1]], 2, [1], 2), ([[0]], 8, [0, 1], 2), ([[0]], 2, [0, 1], 1)],
+    ids=["all-save", "main-saves-as-before", "main-saves-for-the-first-time"],
 )
-def test_accelerate_saves_on_every_rank_or_on_the_main_one(on_every_rank, poisoned_rank, found):
-    assert quietly(_accelerate_saving, on_every_rank, poisoned_rank, fresh=True) == found
-    assert Path("saves/6").exists()
-    assert Path("saves/8").exists() == (poisoned_rank is None)
+def test_accelerate_raises_before_it_saves(savers, nan_at, nan_on, stopped):
+    found = quietly(_accelerate_saving, savers, nan_at, nan_on, steps=nan_at, fresh=True)
+    assert found == [[("non-finite", nan_at)]] * stopped + [[]] * (2 - stopped)
+    assert not Path(f"saves/{nan_at}").exists()
+
+
+def test_after_a_rollback_the_same_step_can_be_saved():
+    found = quietly(_accelerate_saving, [[0, 1]], nan_at=6, roll_back=True, fresh=True)
+    assert (found, Path("saves/6").exists()) == ([[("non-finite", 6)]] * 2, True)
 
 
 def test_divergence_under_the_trainers_hidden_wrapper():

@@ -143,6 +143,7 @@ def test_running_statistics_count_as_part_of_the_model():
 
 def test_a_save_on_the_way_out_may_add_a_file_but_replace_none():
     def save_twice(accelerator):
+        Path("to-look-into").mkdir()
         accelerator.save_model(accelerator._models[0], "to-look-into")
         accelerator.save_state()
 
@@ -158,13 +159,49 @@ def test_lightnings_save_on_exception_spares_the_last_checkpoint():
     assert is_finite("saves/last.ckpt")
 
 
-def test_a_plain_loop_is_stopped_right_after_its_first_bad_save():
-    model = Dying(at=10)
-    with pytest.raises(ParamUpdateError, match=r"step 12: non-finite(?s:.*)step-8\.pt"):
-        loop(
-            model,
-            lambda step: torch.save(model.state_dict(), f"saves/step-{step}.pt"),
-            at=range(4, 40, 4),
-            steps=40,
-        )
-    assert len(list(Path("saves").iterdir())) == 3
+def plain_loop(model, name, at, deletes=False):
+    def save(step):
+        for old in Path("saves").iterdir() if deletes else ():
+            old.unlink()
+        torch.save(model.state_dict(), f"saves/{name.format(step)}")
+
+    with pytest.raises(ParamUpdateError, match="non-finite") as caught:
+        loop(model, save, at=at, steps=40)
+    return caught.value
+
+
+@pytest.mark.parametrize(("name", "deletes"), [("step-{}.pt", True), ("last.pt", False)])
+def test_a_plain_loops_regular_save_is_foreseen(name, deletes):
+    error = plain_loop(Dying(at=14), name, range(4, 40, 4), deletes=deletes)
+    [kept] = Path("saves").iterdir()
+    assert (error.findings[0].step, named_save(error), is_finite(kept)) == (16, kept, True)
+
+
+def test_an_irregular_one_is_stopped_right_after_its_first_bad_save():
+    error = plain_loop(Dying(at=10), "step-{}.pt", [4, 8, 11, 30])
+    assert (error.findings[0].step, named_save(error).name) == (11, "step-8.pt")
+
+
+def test_a_good_save_that_has_been_overwritten_is_not_named():
+    assert "last good save" not in str(plain_loop(Dying(at=10), "last.pt", [4, 8, 11]))
+
+
+def test_accelerates_plain_save_refuses_weights_and_nothing_else():
+    model, accelerator = Dying(), Accelerator(cpu=True)
+    with for_accelerate.ParamUpdateMonitor(accelerator, model, adamw(model), **OPTIONS):
+        model.head.bias.data[0] = torch.nan
+        accelerator.save({"predictions": torch.ones(2)}, "predictions.pt")
+        with pytest.raises(ParamUpdateError, match="non-finite"):
+            accelerator.save({"model": model.state_dict()}, "last.pt")
+        model.head.bias.data[0] = 0
+    assert [path.name for path in Path().glob("*.pt")] == ["predictions.pt"]
+
+
+@pytest.mark.parametrize("source", ["memory", "checkpoints"])
+def test_a_model_that_is_nan_from_the_start_is_never_saved(source):
+    model = Dying()
+    for weight in model.parameters():
+        weight.data.fill_(torch.nan)
+    with pytest.raises(ParamUpdateError, match="non-finite"):
+        under_accelerate(model, {"source": source})
+    assert saves() == []

@@ -134,9 +134,12 @@ def _no_hard_links(monkeypatch):
 
 @pytest.mark.usefixtures("_no_hard_links")
 @pytest.mark.parametrize("framework", ["lightning", "transformers"])
-def test_without_links_a_save_is_compared_before_the_one_before_is_deleted(framework):
-    train(framework, options=FILES, steps=8, save_every=2)
-    assert [value for _, value in scalars("runs")["update_rate/all"]] == [1, 1, 1]
+@pytest.mark.parametrize(("every", "points"), [(2, 5), (5, 1)])
+def test_without_links_a_save_is_compared_before_the_one_before_is_deleted(
+    framework, every, points
+):
+    train(framework, options=FILES | {"every_n_steps": every}, steps=12, save_every=2)
+    assert [value for _, value in scalars("runs")["update_rate/all"]] == [1] * points
 
 
 @pytest.mark.usefixtures("_no_hard_links")
@@ -221,11 +224,22 @@ def test_a_name_with_no_accepted_spelling_is_left_out():
     assert (strict.steps("update_rate/all"), len(caught)) == ([2, 4, 6, 8, 10], 1)
 
 
-def test_a_logger_that_is_down_is_dropped_and_the_others_go_on():
+def test_a_logger_that_is_down_is_tried_less_often_and_the_others_go_on():
     down, sound = Strict(""), Strict("^$")
     with pytest.warns(ParamUpdateWarning, match="cannot write to strict") as caught:
         tracked(down, sound)
-    assert (sound.steps("update_rate/all"), len(caught), down.calls) == ([2, 4, 6, 8, 10], 1, 6)
+    assert (sound.steps("update_rate/all"), len(caught), down.calls) == ([2, 4, 6, 8, 10], 1, 8)
+
+
+def test_a_logger_that_comes_back_gets_the_later_points():
+    class Recovering(Strict):
+        def log(self, values, step=None):
+            self.refused = "" if step < 8 else "^$"
+            super().log(values, step)
+
+    with pytest.warns(ParamUpdateWarning, match="cannot write to strict"):
+        tracked(tracker := Recovering(""))
+    assert tracker.steps("update_rate/all") == [8, 10]
 
 
 def test_two_monitors_share_a_trainer_with_their_own_state_and_curves():

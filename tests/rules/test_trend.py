@@ -92,6 +92,11 @@ def test_a_schedule_that_ends_at_zero_is_excused_once_and_a_sudden_stop_is_not()
     assert levels(history(rate=lambda step: step < 80)) == {100: [("nothing-updated", "error")]}
 
 
+def test_a_stop_after_ordinary_drops_of_the_rate_is_not_excused():
+    found = history(rate=lambda step: 0.2 ** (step // 20) * (step < 60), lr=1e-2, steps=80)
+    assert levels(found) == {80: [("nothing-updated", "error")]}
+
+
 def test_one_expert_is_info_and_all_of_a_layer_a_warning():
     assert levels(history({60: "experts.1"}, steps=80)) == {80: [("stopped-learning", "info")]}
     [finding] = history({60: "experts"}, steps=80)[80]

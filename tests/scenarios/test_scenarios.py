@@ -150,6 +150,20 @@ def test_a_copy_that_moves_counts_as_updating_until_it_stops():
     assert outcome.report.components == {"ema": False}
 
 
+def test_a_copy_need_not_move_before_its_source_does():
+    class Late(bugs.declarations.CopyNeverUpdated):
+        steps = 60
+
+        def schedule(self, step):
+            return step > 30
+
+    assert [finding.rule for finding in run(Late).findings] == ["zero-lr"]
+
+
+def test_accumulated_batches_are_no_steps_although_weights_move():
+    assert run(loops.ForwardPassWritesToMostWeightsWhileAccumulating).report.step == 25
+
+
 def test_rarely_routed_experts_are_mentioned():
     findings = run(RarelyRoutedExperts).findings
     assert {(finding.rule, finding.severity) for finding in findings} == {("no-gradient", "info")}

@@ -39,6 +39,7 @@ class Inbox:
         ]
         self._polled = list(folders) if polls else []
         self._awaited: dict[str, _Awaited] = {}
+        self._latest: list[str] = []  # overwriting it does not show in its folder's stamp
         self._stamps = self._current_stamps()
         self.failures: list[CheckpointError] = []  # of the saves that have not been read since
 
@@ -72,7 +73,11 @@ class Inbox:
                 arrivals.append(Arrival(found, unannounced, announced=False))
         read = [arrival.checkpoint.path for arrival in arrivals]
         self.failures = [e for e in self.failures if not any(path in str(e) for path in read)]
-        self._stamps = {p: t for p, t in stamps.items() if p in (*self._polled, *self._awaited)}
+        if self._polled:
+            self._latest = [a.checkpoint.path for a in arrivals if not a.announced][
+                -1:
+            ] or self._latest
+        self._stamps = {p: stamps.get(p, now) for p, now in self._current_stamps().items()}
         return arrivals
 
     def close(self) -> None:
@@ -99,7 +104,7 @@ class Inbox:
 
     def _current_stamps(self) -> dict[str, int]:
         stamps = {}
-        for path in (*self._polled, *self._awaited):
+        for path in (*self._polled, *self._awaited, *self._latest):
             try:
                 stamps[path] = os.stat(path).st_mtime_ns  # noqa: PTH116  # Path() costs more
             except OSError:  # not there yet, or a URL

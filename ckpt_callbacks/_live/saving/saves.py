@@ -11,6 +11,7 @@ from ckpt_callbacks._live.options import Options
 from ckpt_callbacks._live.publisher import Publisher
 from ckpt_callbacks._live.ranks import Ranks
 from ckpt_callbacks._live.saving.gate import SaveGate
+from ckpt_callbacks._live.saving.rhythm import Rhythm
 from ckpt_callbacks._live.saving.watch import SaveWatch
 from ckpt_callbacks._rules.finding import Finding
 
@@ -37,13 +38,15 @@ class Saves:
         self._learned, self._position = learned, position
         self.are_watched, self._may_load_later = watches_saves(host, options), host.may_load_later
         self.gate = SaveGate(inventory, options, ranks)
+        self._clock, self._every_n_steps = clock, options.every_n_steps
+        self._rhythm = Rhythm(position()[0])
         self._watch: SaveWatch | None = None
         if ranks.rank == 0:
             self._watch = SaveWatch(host, options, inventory, clock, publisher, learned, position)
         if self.are_watched:
             self.gate.note_start()
         if host.resumed_from is not None:
-            self.gate.note_good(host.resumed_from, None)
+            self.gate.note_resume(host.resumed_from)
 
     @property
     def are_announced(self) -> bool:
@@ -58,19 +61,26 @@ class Saves:
         if self._watch is not None:
             self._watch.after_loading()
 
-    def inspect(self, *, collective: bool) -> list[Finding]:
+    def is_foreseen(self) -> bool:
+        """Whether a save is due at this step. Ranks that are together all give the same answer."""
+        step, ranks = self._position()[0], self._ranks
+        if ranks.size == 1:
+            self._rhythm.agree(self._rhythm.seen, step - 1)
+        return (ranks.size == 1 or ranks.together) and self._rhythm.is_due(step)
+
+    def inspect(self, *, collective: bool, uneven: bool) -> list[Finding]:
         """What speaks against saving the weights as they are now."""
+        step, batch = self._position()[0], self._clock.batches
+        if not collective:
+            self._rhythm.note(step)
         with self._inventory.current():
-            if self._inventory.is_sharded and not self._ranks.together and self._ranks.size > 1:
-                return []  # one rank that raised alone would leave the others inside the save
             findings = self.gate.inspect(
-                self._position()[0], self._learned(), collective=collective
+                step, batch, self._learned(), collective=collective, uneven=uneven
             )
         return self.gate.naming_the_good_save(findings)
 
-    def announce(self, path: str, *, is_good: bool) -> None:
-        if is_good:
-            self.gate.note_good(path, self._position()[0])
+    def announce(self, path: str) -> None:
+        self.gate.note_save(path, self._position()[0])
         if self._watch is not None:
             with self._inventory.current():
                 self._watch.announce(path)
@@ -98,7 +108,9 @@ class Saves:
             findings, self._watch.pending = self._watch.pending, []
             findings = self.gate.naming_the_good_save(findings)
         if met and self.are_watched:
-            shared = self._ranks.hear_main([finding.to_dict() for finding in findings])
+            own = [finding.to_dict() for finding in findings]
+            shared, seen = self._ranks.hear_main([own, self._rhythm.seen])
+            self._rhythm.agree(seen, self._position()[0] + self._every_n_steps)
             return [Finding(**finding) for finding in shared]
         return findings
 
@@ -107,5 +119,7 @@ class Saves:
             self._watch.close()
 
     def _review(self, watch: SaveWatch, unannounced: dict[str, int]) -> None:
+        if unannounced:
+            self._rhythm.note(self._position()[0])
         findings = self.gate.review(self._position()[0], self._learned(), unannounced)
         watch.queue([finding for finding in findings if not self._publisher.has_said(finding.rule)])

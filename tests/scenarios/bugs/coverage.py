@@ -26,6 +26,20 @@ class CriticOutsideTheModel(Scenario):
         return self.the_critic()(self.encoder(x))
 
 
+@reported("not-watched", "warning", [], 1, "trains 72 values")
+class CriticOutsideBesideAnAverage(CriticOutsideTheModel):
+    def build(self):
+        super().build()
+        self.average = torch.optim.swa_utils.AveragedModel(self.encoder)
+
+    def weights(self):
+        averages = set(self.average.parameters())
+        return [weight for weight in super().weights() if weight not in averages]
+
+    def after_step(self):
+        self.average.update_parameters(self.encoder)
+
+
 @reported("not-watched", "warning", ["mask"], 3, "sparse")
 class SparseWeight(Scenario):
     skip = ("transformers",)  # it takes the gradients' norm

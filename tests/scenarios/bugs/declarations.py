@@ -107,3 +107,15 @@ class CopyInBuffersNeverUpdated(CopyNeverUpdated):
         self.kept = nn.Module()
         for name, weight in zip("wb", self.head.parameters(), strict=True):
             self.kept.register_buffer(name, weight.detach().clone())
+
+
+@reported("expected-frozen", "error", ["table.weight"], 20)
+class ExpectedFrozenButReplaced(Scenario):
+    options: ClassVar = {"expect_frozen": "table"}
+
+    def build(self):
+        self.table = nn.Embedding(4, 4).requires_grad_(False)
+
+    def before_batch(self):
+        if self.batch == 10:
+            self.table.load_state_dict({"weight": self.table.weight + self.bug}, assign=True)

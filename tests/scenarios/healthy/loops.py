@@ -1,5 +1,7 @@
 """Unusual optimizers, schedules and loops that must give no warning."""
 
+from typing import ClassVar
+
 import torch
 from torch import nn
 
@@ -43,6 +45,16 @@ class OneGroupAtRateZero(Long):
 @quiet
 class LongAccumulation(Scenario):
     steps, accumulate = 4, 64
+
+
+@quiet
+class ForwardPassWritesToMostWeightsWhileAccumulating(Scenario):
+    steps, accumulate = 25, 6
+    options: ClassVar = {"expect_update": "head"}
+
+    def before_batch(self):
+        for weight in self.encoder.parameters():
+            weight.data.mul_(0.9999)
 
 
 @quiet

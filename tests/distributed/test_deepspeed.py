@@ -9,7 +9,7 @@ import torch
 
 from ckpt_callbacks import ParamUpdateError
 from ckpt_callbacks.torch import ParamUpdateMonitor
-from tests.distributed.launch import quietly
+from tests.distributed.launch import launch, quietly
 from tests.distributed.test_frameworks import train_with_transformers
 from tests.distributed.training import (
     OPTIONS,
@@ -164,9 +164,9 @@ def _swapped_out():
     return Outcome.of(monitor)
 
 
-def test_masters_that_cannot_be_read_are_not_checked():
-    outcome = agreed(quietly(_swapped_out))
-    assert (outcome.findings, outcome.report.tensors) == ([], {})
+def test_masters_that_cannot_be_read_are_said_to_be_unwatched():
+    outcome = agreed([each.value for each in launch(_swapped_out)])
+    assert (outcome.found, outcome.report.tensors) == ([("not-watched", sorted(NAMES))], {})
     assert f"Not checked: {len(NAMES)} tensors" in " ".join(outcome.report.notes)
 
 

@@ -118,7 +118,9 @@ def train_with_transformers(unfreeze=False, deepspeed=None, poisoned_at=None):
         callbacks=[monitor, Unfreeze()],
     )
     try:
-        trainer.train()
+        # With DeepSpeed on CPUs every rank takes itself for the first, and they race to save.
+        with mock.patch.object(TrainingArguments, "should_save", rank() == 0):
+            trainer.train()
     except ParamUpdateError as error:
         return Outcome.of(monitor, error)
     return Outcome.of(monitor)

@@ -63,6 +63,8 @@ class Saves:
 
     def is_foreseen(self) -> bool:
         """Whether a save is due at this step. Ranks that are together all give the same answer."""
+        if not self.are_watched:
+            return False
         step, ranks = self._position()[0], self._ranks
         if ranks.size == 1:
             self._rhythm.agree(self._rhythm.seen, step - 1)

@@ -6,7 +6,7 @@ import pytest
 from ckpt_callbacks._rules.catalog import RULES, SECTIONS
 from tests.scenarios import bugs
 from tests.scenarios.bugs import BUGS
-from tests.scenarios.healthy import NOISY, QUIET, loops
+from tests.scenarios.healthy import NOISY, QUIET, accumulation, loops
 from tests.scenarios.healthy.models import RarelyRoutedExperts
 from tests.scenarios.healthy.wasteful import TowerIdleOnTextOnlyBatches
 from tests.scenarios.runners import frameworks_for, run
@@ -161,7 +161,7 @@ def test_a_copy_need_not_move_before_its_source_does():
 
 
 def test_accumulated_batches_are_no_steps_although_weights_move():
-    assert run(loops.ForwardPassWritesToMostWeightsWhileAccumulating).report.step == 25
+    assert run(accumulation.ForwardPassWritesToMostWeightsWhileAccumulating).report.step == 25
 
 
 def test_rarely_routed_experts_are_mentioned():

@@ -1,7 +1,5 @@
 """Unusual optimizers, schedules and loops that must give no warning."""
 
-from typing import ClassVar
-
 import torch
 from torch import nn
 
@@ -40,39 +38,6 @@ class OneGroupAtRateZero(Long):
     def optimizers(self):
         groups = [{"params": list(part.parameters())} for part in (self.encoder, self.head)]
         return [self.adamw([{**groups[0], "lr": 0.0}, groups[1]])]
-
-
-@quiet
-class LongAccumulation(Scenario):
-    steps, accumulate = 4, 64
-
-
-@quiet
-class ForwardPassWritesToMostWeightsWhileAccumulating(Scenario):
-    steps, accumulate = 25, 6
-    options: ClassVar = {"expect_update": "head"}
-
-    def before_batch(self):
-        for weight in self.encoder.parameters():
-            weight.data.mul_(0.9999)
-
-
-@quiet
-class ScalersFirstSkips(Scenario):
-    steps, accumulate, scale, fused = 60, 3, 1024.0, False
-
-    def optimizers(self):
-        return [self.adamw(self.parameters(), fused=self.fused)]
-
-    def loss(self):
-        overflows = self.batch <= 21 * self.accumulate
-        # Make up for the scale that those skips take away, or fp16 gradients would underflow.
-        return super().loss() * (torch.inf if overflows else 2.0**21)
-
-
-@quiet
-class ScalersFirstSkipsFused(ScalersFirstSkips):
-    fused = True
 
 
 @quiet
@@ -303,18 +268,3 @@ class ConvergedAdam(Scenario):
 
     def loss(self):
         return (self.head(self.x) - self.y).square().mean()
-
-
-@quiet
-class Fp16GradientsWhoseSumOverflows(Scenario):
-    steps, accumulate = 2, 60
-    skip = ("transformers",)  # it takes their norm
-
-    def build(self):
-        self.half()
-
-    def optimizers(self):
-        return [torch.optim.SGD(self.parameters(), 1e-6)]
-
-    def loss(self):
-        return 600 * sum(weight.float().sum() for weight in self.parameters())

@@ -193,9 +193,9 @@ class _SaveHooks:
         # The hook before the save comes too late: by then the older saves have been deleted.
         project = accelerator.project_configuration
         numbered = project.automatic_checkpoint_naming  # then it waits for every process
+        rotates = numbered and project.total_limit is not None
         folder = args[0] if args else kwargs.get("output_dir")
         for monitor in self._alive():
-            rotates = numbered and project.total_limit is not None
             monitor._before_save(folder, collective=numbered, rotates=rotates)
         location = save(*args, **kwargs)
         for monitor in self._alive():

@@ -52,10 +52,8 @@ class Clock:
         self.on_step_without_batch: Callable[[], None] | None = None
         self.before_first_step: Callable[[], None] | None = None
         self.counts_batches = not self._steppers  # weights are updated by hand
-        self.replays = (
-            False  # they are updated unseen, and their gradients stay, as in a CUDA graph
-        )
-        self._may_replay = False
+        # They are updated unseen, and their gradients stay, as in a CUDA graph.
+        self.replays = self._may_replay = False
         self.batches = self._usual_stall = self._late_steps = 0
         self.real_steps = self.skipped_steps = self.zero_rate_steps = self.stalled_batches = 0
         self._skips: SkipDetector | ScalerWatch | None = None

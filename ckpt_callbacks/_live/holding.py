@@ -52,9 +52,7 @@ def find_holding(
         elif entry.shard.tensor.requires_grad:
             unheld.append(entry)
     if any(entry.shard.under_engine for entry in entries):
-        return Holding(
-            groups, mastered
-        )  # the engine's flat partitions are no tensors of the user's
+        return Holding(groups, mastered)  # its flat partitions are no tensors of the user's
     ours = {id(entry.shard.tensor) for entry in entries}
     outsiders = [found for key, found in by_tensor.items() if key not in ours]
     active = [found for found in outsiders if id(found[0]) in with_gradient]

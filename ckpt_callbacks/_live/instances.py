@@ -23,9 +23,9 @@ def live_instances(*classes: type) -> list[Any]:
 
 def wrappers_around(models: Iterable[nn.Module]) -> list[nn.Module]:
     """A model does not know its DDP or FSDP wrapper, and frameworks often hand out the bare one."""
-    modules = {module for model in models for module in model.modules()}
     if not (distributed.is_available() and distributed.is_initialized()):
         return []
+    modules = {module for model in models for module in model.modules()}
     if any(isinstance(module, DistributedDataParallel) for module in modules):
         return []
     fsdp = sys.modules.get("torch.distributed.fsdp")

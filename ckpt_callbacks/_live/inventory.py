@@ -45,11 +45,11 @@ class Entry:
 
 
 class Inventory:
-    def __init__(self, models: Mapping[str, nn.Module], wrappers: Iterable[nn.Module] = ()) -> None:
-        """``wrappers`` are around the models. FSDP keeps the weights in its wrapper."""
+    def __init__(self, models: Mapping[str, nn.Module], wrappers: Iterable[nn.Module]) -> None:
+        """``wrappers`` are the models and whatever is around them, where FSDP keeps the weights."""
         self.prefixes = list(models)
         self.entries: dict[str, Entry] = {}
-        self._wrappers = weakref.WeakSet([*wrappers, *models.values()])
+        self._wrappers = weakref.WeakSet(wrappers)
         self._models = {key: weakref.ref(unwrapped(model)) for key, model in models.items()}
         self._kept_alive = list(self._wrappers)
 

@@ -31,8 +31,9 @@ class Ledger:
         self.tensors: dict[str, TensorEvidence] = {}
         # Moved with a gradient since the last logged check.
         self.learned_in_window: set[str] = set()
-        self._age = self._last_step = 0
-        self._opening = self._toggles = self._is_set_up = False
+        self._age = 0
+        self._last_step = self._last_age = 0  # at the previous check
+        self._opening = self._toggles = False
         self._infos: tuple[TensorInfo, ...] = ()
         self._expected: dict[str, list[str]] = {}
         self._critical: dict[str, list[str]] = {}
@@ -70,10 +71,11 @@ class Ledger:
             if seen.measured:
                 _measure(tensor, seen, totals.tolist())
                 self._advance(tensor, seen, real_steps)
-                dead += [tensor] if totals[Total.VALUES] and not totals[Total.FINITE_AFTER] else []
+                if totals[Total.VALUES] and not totals[Total.FINITE_AFTER]:
+                    dead.append(tensor)
         _note_dead_model(self.tensors.values(), dead)
         self._note_learners(bool(run.has_optimizer))
-        self._last_step, self._is_set_up = step, self._age >= GRACE_STEPS
+        self._last_step, self._last_age = step, self._age
         if sighting.infos is not self._infos:
             self._match_components(sighting.infos)
         return RunEvidence(
@@ -111,7 +113,7 @@ class Ledger:
         tensor = TensorEvidence(info, has_learned=has_learned and not seen.trainable)
         if flipped is not None and has_learned:
             self._toggles |= bool(seen.trainable)
-            if self._is_set_up and not seen.trainable:
+            if self._last_age >= GRACE_STEPS and not seen.trainable:
                 tensor.frozen_between = self._last_step, step
         return tensor
 
@@ -195,8 +197,7 @@ def _note_dead_model(tensors: Iterable[TensorEvidence], dead: list[TensorEvidenc
 
 
 def _describe(tensor: TensorEvidence, seen: TensorSighting) -> None:
-    tensor.trainable, tensor.checked = bool(seen.trainable), not seen.unreadable
-    tensor.unread = Unread(int(seen.unreadable))
+    tensor.trainable, tensor.unread = bool(seen.trainable), Unread(int(seen.unreadable))
     tensor.expect_frozen, tensor.moved = bool(seen.expect_frozen), bool(seen.moved)
     tensor.held, tensor.mastered = bool(seen.held), bool(seen.mastered)
     tensor.line_search, tensor.scheduled = bool(seen.line_search), bool(seen.scheduled)

@@ -19,10 +19,10 @@ def unpacked_size(module: nn.Module, attribute: str, tensor: Tensor, stored: int
     state = getattr(tensor, "quant_state", None) or getattr(module, "quant_state", None)
     if (shape := getattr(state, "shape", None)) is not None:
         return int(math.prod(shape))
-    for names in (
-        () if tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1 else _DIMENSIONS
-    ):
+    if tensor.dtype.is_complex or (tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1):
+        return None
+    for names in _DIMENSIONS:
         rows, columns = (getattr(module, name, None) for name in names)
         if isinstance(rows, int) and isinstance(columns, int) and rows * columns > stored > 0:
-            return None if tensor.is_complex() else rows * columns
+            return rows * columns
     return None

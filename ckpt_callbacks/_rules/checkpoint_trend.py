@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from statistics import fmean, median
@@ -50,7 +50,7 @@ class Trend:
         self._learning: dict[str, TensorFigures] = {}  # in the last comparison where any did
         self._until, self._steps = "", 0  # that comparison's end and length
         self._stopped: dict[str, str] = {}  # the last checkpoint by which each had learned
-        self._speeds: list[float] = []  # the mean change per step, in each comparison
+        self._speeds: deque[float] = deque(maxlen=3)  # each comparison's mean change per step
 
     def review(
         self, evidence: PairEvidence, findings: list[Finding], end: str, steps: int | None
@@ -81,7 +81,7 @@ class Trend:
     def _is_dying_away(self) -> bool:
         if len(self._speeds) < 3:
             return False
-        first, second, third = self._speeds[-3:]
+        first, second, third = self._speeds
         # Towards zero each fall is steeper than the last, unlike drops by a constant factor.
         return 0 < 2 * third <= second <= 0.85 * first and third / second < 0.8 * second / first
 
@@ -141,9 +141,8 @@ def _would_have_moved(before: TensorFigures, pace: float, steps: int) -> bool:
     # Flags and indices are set once, and so is a new shape or dtype.
     if "float" not in before.dtype or before.dtype != before.dtype_before or not before.mean_delta:
         return False
-    if before.mean_delta * pace > steps * rounding_step(before.dtype) * (
-        before.mean_abs_after or 0
-    ):
+    resolution = rounding_step(before.dtype) * (before.mean_abs_after or 0)
+    if before.mean_delta * pace > steps * resolution:
         return True
     changed = (before.value_update_rate or 0.0) * before.values
     return sum(size > 1 for size in before.shape) > 1 and changed * pace >= _TELLING_VALUES

@@ -143,7 +143,8 @@ def _severity_when_frozen(
     if not (copies_count and _may_be_a_copy(tensors, run)):
         return None if is_early and run.age else "error"
     # A copy moves only once its source does, and a slow average rounds a warm-up's steps away.
-    sources = [t for t in run.trainable if not (t.rate_rising and _is_called_a_copy(tensors))]
+    is_average = _is_called_a_copy(tensors)
+    sources = [t for t in run.trainable if not (t.rate_rising and is_average)]
     steps = max((tensor.own_steps for tensor in sources if tensor.has_learned), default=0)
     is_due = steps >= (GRACE_STEPS if run.final else run.patience)
     return "error" if is_due and all(tensor.checked for tensor in tensors) else None

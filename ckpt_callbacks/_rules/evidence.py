@@ -88,7 +88,6 @@ def expected_names(patterns: Patterns, infos: Collection[TensorInfo]) -> dict[st
 class TensorEvidence:
     info: TensorInfo
     trainable: bool = False
-    checked: bool = False  # its values can be read
     unread: Unread = Unread.NOT
     unread_checks: int = 0  # in a row, once training has begun
     expect_frozen: bool = False
@@ -132,6 +131,11 @@ class TensorEvidence:
     @property
     def name(self) -> str:
         return self.info.name
+
+    @property
+    def checked(self) -> bool:
+        """Whether its values can be read."""
+        return not self.unread
 
     @property
     def resolution(self) -> float:

@@ -107,6 +107,8 @@ class SaveGate:
 
     def _values(self, learned: Collection[str]) -> dict[str, Tensor]:
         """What training writes to. A frozen base is never read."""
+        if self._is_off:
+            return {}
         entries = self._inventory.entries
         ignored = names_under(self._ignore, [entry.info for entry in entries.values()])
         trained = {*learned, *self._at_start}
@@ -114,7 +116,7 @@ class SaveGate:
             name: values
             for name, entry in entries.items()
             if (entry.shard.tensor.requires_grad or name in trained or name.endswith(_STATISTICS))
-            and not (self._is_off or name in ignored)
+            and name not in ignored
             and (values := entry.shard.values()) is not None
         }
 

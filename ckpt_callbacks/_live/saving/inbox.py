@@ -73,10 +73,9 @@ class Inbox:
                 arrivals.append(Arrival(found, unannounced, announced=False))
         read = [arrival.checkpoint.path for arrival in arrivals]
         self.failures = [e for e in self.failures if not any(path in str(e) for path in read)]
-        if self._polled:
-            self._latest = [a.checkpoint.path for a in arrivals if not a.announced][
-                -1:
-            ] or self._latest
+        found_by_polling = [a.checkpoint.path for a in arrivals if not a.announced]
+        if self._polled and found_by_polling:
+            self._latest = found_by_polling[-1:]
         self._stamps = {p: stamps.get(p, now) for p, now in self._current_stamps().items()}
         return arrivals
 

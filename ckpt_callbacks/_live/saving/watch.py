@@ -124,12 +124,8 @@ class SaveWatch:
 
     def _now(self, may_wait: bool = True) -> Moment:
         (step, label), learned = self._position(), self._learned()
-        samples = (
-            (self._verifier.sample(learned, may_wait) or self._last_samples)
-            if self._in_memory
-            else {}
-        )
-        return Moment(step, label, learned, samples, sampled_step=step)
+        samples = self._verifier.sample(learned, may_wait) if self._in_memory else {}
+        return Moment(step, label, learned, samples or self._last_samples, sampled_step=step)
 
     def _to_diff(self, arrivals: list[Arrival]) -> list[Arrival]:
         if self._series is None:

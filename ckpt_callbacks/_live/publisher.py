@@ -18,7 +18,7 @@ from ckpt_callbacks._outputs.report import Report
 from ckpt_callbacks._outputs.sinks import Sink
 from ckpt_callbacks._rules.coverage import NOT_WATCHED, switched_off
 from ckpt_callbacks._rules.device import SLOW_BF16
-from ckpt_callbacks._rules.evidence import Said
+from ckpt_callbacks._rules.evidence import NO_TENSOR, Said
 from ckpt_callbacks._rules.finding import Finding, Severity, apply_severity
 from ckpt_callbacks._rules.live import without_repeats
 
@@ -86,7 +86,8 @@ class Publisher:
             # A stored finding has the user's level, and does not show which the rule gave it.
             overridden = finding.rule in self._options.severity
             levels = get_args(Severity) if overridden else (finding.severity,)
-            self.said.update(itertools.product([finding.rule], levels, ("", *finding.names)))
+            names = finding.names or [NO_TENSOR]
+            self.said.update(itertools.product([finding.rule], levels, ("", *names)))
 
     def restore(self, findings: list[Finding]) -> None:
         """From a checkpoint. What stopped the run, or concerns this process, is found afresh."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from ckpt_callbacks._diff.text import counted
 from ckpt_callbacks._rules.causes import Idle
-from ckpt_callbacks._rules.evidence import RunEvidence, TensorEvidence, Unread
+from ckpt_callbacks._rules.evidence import NO_TENSOR, RunEvidence, TensorEvidence, Unread
 from ckpt_callbacks._rules.finding import Finding, Rule, Severity
 from ckpt_callbacks._rules.phrases import about, switch_off
 from ckpt_callbacks._rules.stepping import STALL_BATCHES
@@ -61,7 +61,7 @@ def outside_the_model(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
     watched = sum(tensor.info.values for tensor in run.trainable)
     share = run.unwatched_values / max(watched + run.unwatched_values, 1)
     severity: Severity = "warning" if share >= _NEGLIGIBLE_SHARE else "info"
-    if share and not run.has_said(NOT_WATCHED, severity):
+    if share and not run.has_said(NOT_WATCHED, severity, NO_TENSOR):
         yield NOT_WATCHED.finding(
             severity,
             [],

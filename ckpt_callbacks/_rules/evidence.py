@@ -17,6 +17,8 @@ LONG_PATIENCE_FACTOR = 5
 
 # A (rule, severity, tensor name) that has been reported. The name is "" for the run as a whole.
 Said = tuple[str, str, str]
+# In place of a name, for a finding that names no tensor. Unlike "", no other finding sets it.
+NO_TENSOR = "."
 
 
 class Gradient(Enum):

@@ -2,6 +2,7 @@ import ast
 import re
 
 import pytest
+import torch
 
 from ckpt_callbacks._rules.catalog import RULES, SECTIONS
 from tests.scenarios import bugs
@@ -162,6 +163,19 @@ def test_a_copy_need_not_move_before_its_source_does():
 
 def test_accumulated_batches_are_no_steps_although_weights_move():
     assert run(accumulation.ForwardPassWritesToMostWeightsWhileAccumulating).report.step == 25
+
+
+def test_one_gap_does_not_hide_a_later_one():
+    class TwoGaps(bugs.coverage.SparseWeight):
+        def optimizers(self):
+            self.outside = torch.zeros(100, requires_grad=True)
+            return [torch.optim.SGD([*self.parameters(), self.outside], self.lr)]
+
+        def loss(self):
+            return super().loss() + (self.outside.sum() if self.batch > 10 else 0)
+
+    findings = run(TwoGaps, bug=True, every_n_steps=5).findings
+    assert [(f.rule, f.names) for f in findings] == [("not-watched", ["mask"]), ("not-watched", [])]
 
 
 def test_rarely_routed_experts_are_mentioned():

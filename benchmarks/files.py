@@ -39,7 +39,8 @@ def import_compare() -> Work:
 def import_compare_and_numba() -> Work:
     import torch
 
-    from ckpt_callbacks._diff.measure import expect_work, measure
+    from ckpt_callbacks._diff.fused import expect_work
+    from ckpt_callbacks._diff.measure import measure
 
     # numba imports most of itself only when the first loop is loaded.
     expect_work(sys.maxsize)

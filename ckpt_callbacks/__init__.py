@@ -7,10 +7,10 @@ from ckpt_callbacks._errors import CheckpointError, ParamUpdateError, ParamUpdat
 
 if TYPE_CHECKING:
     from ckpt_callbacks._compare import compare as compare
-    from ckpt_callbacks._device import DeviceReport as DeviceReport
-    from ckpt_callbacks._device import check_device as check_device
+    from ckpt_callbacks._core.device import DeviceReport as DeviceReport
+    from ckpt_callbacks._core.finding import Finding as Finding
+    from ckpt_callbacks._device.check import check_device as check_device
     from ckpt_callbacks._outputs.report import Report as Report
-    from ckpt_callbacks._rules.finding import Finding as Finding
     from ckpt_callbacks.lightning import ParamUpdateMonitor as ParamUpdateMonitor
 
 __version__ = "0.1.0"
@@ -29,11 +29,11 @@ __all__ = [
 
 # Imported on first use, so that importing the package loads neither torch nor a framework.
 _LAZY_MODULES = {
-    "DeviceReport": "_device",
-    "Finding": "_rules.finding",
+    "DeviceReport": "_core.device",
+    "Finding": "_core.finding",
     "ParamUpdateMonitor": "lightning",
     "Report": "_outputs.report",
-    "check_device": "_device",
+    "check_device": "_device.check",
     "compare": "_compare",
 }
 

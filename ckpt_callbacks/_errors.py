@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ckpt_callbacks._rules.finding import Finding
+    from ckpt_callbacks._core.finding import Finding
 
 
 class ParamUpdateError(RuntimeError):

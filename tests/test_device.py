@@ -9,7 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ckpt_callbacks import DeviceReport, check_device
-from ckpt_callbacks._device import check, hardware, startup_check
+from ckpt_callbacks._device import check, hardware
+from ckpt_callbacks._device.check import startup_check
 from ckpt_callbacks._outputs.device import device_line, device_scalars
 
 CPU = torch.device("cpu")

@@ -29,7 +29,7 @@ from ckpt_callbacks._checkpoints.paths import Entry
 from ckpt_callbacks._checkpoints.shards import SHARD
 from ckpt_callbacks._checkpoints.steps import is_numbered, step_from_content, step_from_name
 from ckpt_callbacks._checkpoints.tensors import StoredTensor, Unreadable
-from ckpt_callbacks._diff.text import counted, printable
+from ckpt_callbacks._core.text import counted, printable
 from ckpt_callbacks._errors import CheckpointError
 
 TRAINER_STATE = "trainer_state.json"

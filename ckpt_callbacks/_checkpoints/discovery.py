@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from ckpt_callbacks._checkpoints import layout, limits, paths, roles
+from ckpt_callbacks._checkpoints import layout, limits, naming, paths
 from ckpt_callbacks._checkpoints.paths import Entry
 from ckpt_callbacks._checkpoints.steps import is_numbered, own_epoch, own_step
 
@@ -42,12 +42,12 @@ class Saved:
 
     @cached_property
     def is_last(self) -> bool:
-        return not self.name or not _LAST_WORDS.isdisjoint(roles.words(self.name))
+        return not self.name or not _LAST_WORDS.isdisjoint(naming.words(self.name))
 
     @property
     def may_be_copy(self) -> bool:
         """``last.pt``, ``best.pt`` and a run's final model often repeat a numbered save."""
-        return self.step is None and (self.is_last or "best" in roles.words(self.name))
+        return self.step is None and (self.is_last or "best" in naming.words(self.name))
 
 
 def discover(run: str, known: Mapping[str, Saved] | None = None) -> list[Saved]:
@@ -58,7 +58,7 @@ def discover(run: str, known: Mapping[str, Saved] | None = None) -> list[Saved]:
     found = _inside(paths.look_up(run), "", known or {}, set())
     found = [replace(saved, step=saved.named_step) for saved in found]
     # With D_100.pth beside G_100.pth, or an EMA copy beside each save, follow the main model.
-    secondary = {saved.name for saved in found if roles.is_secondary(saved.name)}
+    secondary = {saved.name for saved in found if naming.is_secondary(saved.name)}
     main = {_numbers(saved.name) for saved in found if saved.name not in secondary}
     companions = {_template(name) for name in secondary if _numbers(name) in main}
     return [saved for saved in found if _template(saved.name) not in companions]
@@ -99,7 +99,7 @@ def _precedence(saved: Saved) -> tuple[Any, ...]:
         saved.epoch is None,
         saved.epoch or 0,
     )
-    return roles.is_secondary(saved.name), labels, saved.is_last, is_clash, _natural(saved.name)
+    return naming.is_secondary(saved.name), labels, saved.is_last, is_clash, _natural(saved.name)
 
 
 def _inside(folder: Entry, name: str, known: Mapping[str, Saved], files: set[Entry]) -> list[Saved]:

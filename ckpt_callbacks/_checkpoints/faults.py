@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ckpt_callbacks._diff.text import printable
+from ckpt_callbacks._core.text import printable
 from ckpt_callbacks._errors import CheckpointError
 
 TRUNCATED = "the file is truncated or still being written"

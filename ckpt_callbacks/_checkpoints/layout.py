@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from ckpt_callbacks._checkpoints import deepspeed, limits, paths, roles
+from ckpt_callbacks._checkpoints import deepspeed, limits, naming, paths
 from ckpt_callbacks._checkpoints.distributed import METADATA, read_distributed
 from ckpt_callbacks._checkpoints.faults import fault
 from ckpt_callbacks._checkpoints.files import OpenFiles
@@ -104,7 +104,7 @@ def all_parts(entries: dict[str, Entry], depth: int = 0) -> list[Part]:
 
 
 def by_preference(parts: list[Part]) -> list[Part]:
-    return sorted(parts, key=lambda part: (roles.preference(part.key), part.key))
+    return sorted(parts, key=lambda part: (naming.preference(part.key), part.key))
 
 
 def is_standard(part: Part) -> bool:

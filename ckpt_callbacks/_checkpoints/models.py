@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ckpt_callbacks._checkpoints import roles
+from ckpt_callbacks._checkpoints import naming
 from ckpt_callbacks._checkpoints.faults import NotWeightsError, fault, some
 from ckpt_callbacks._checkpoints.steps import step_from_content
 from ckpt_callbacks._checkpoints.tensors import StoredTensor
@@ -90,9 +90,9 @@ class _Group:
 
     def doubt(self) -> int:
         """0 for a state dict, 1 for loose tensors, 2 for a state dict in an odd place."""
-        if any(map(roles.is_training_state, self.path)):
+        if any(map(naming.is_training_state, self.path)):
             return 2 if self.is_module else _NO_MODEL
-        named = bool(self.path) and roles.names_a_model(self.path[-1])
+        named = bool(self.path) and naming.names_a_model(self.path[-1])
         layered = any("." in name or name in ("weight", "bias") for name in self.tensors)
         return 0 if self.is_module or named or layered else 1
 
@@ -106,7 +106,7 @@ def _models(tree: Branch) -> dict[str, dict[str, Leaf]]:
     groups = [(group.doubt(), group) for group in _groups(tree, ()) if group.tensors]
     least = min((doubt for doubt, _ in groups), default=0)
     best = [group for doubt, group in groups if doubt == least != _NO_MODEL]
-    best.sort(key=lambda group: (roles.preference(".".join(group.path)), -group.values()))
+    best.sort(key=lambda group: (naming.preference(".".join(group.path)), -group.values()))
     return {group.key: group.tensors for group in best}
 
 
@@ -125,7 +125,7 @@ def _groups(branch: Branch, path: tuple[str, ...]) -> Iterator[_Group]:
             own.update(child.flat(f"{name}."))
         elif not child.is_optimizer:
             inner[name] = child
-    layers = {name: child for name, child in inner.items() if not roles.is_training_state(name)}
+    layers = {name: child for name, child in inner.items() if not naming.is_training_state(name)}
     if len(layers) + bool(path and own) > 1 and all(map(_is_layer, layers.items())):
         for name, child in layers.items():
             own.update(child.flat(f"{name}."))
@@ -142,13 +142,13 @@ def _is_layer(item: tuple[str, Branch | Leaf]) -> bool:
     name, node = item
     if not isinstance(node, Branch):
         return "." not in name
-    is_model = node.is_module or node.is_optimizer or roles.names_a_model(name)
+    is_model = node.is_module or node.is_optimizer or naming.names_a_model(name)
     return not is_model and all(map(_is_layer, node.children.items()))
 
 
 def _is_random_state(name: str, leaf: Leaf) -> bool:
     is_bytes = isinstance(leaf, StoredTensor) and leaf.dtype == torch.uint8
-    is_named = name in ("cpu", "cuda", "torch_manual_seed") or roles.is_training_state(name)
+    is_named = name in ("cpu", "cuda", "torch_manual_seed") or naming.is_training_state(name)
     return is_bytes and is_named and "." not in name
 
 
@@ -158,7 +158,7 @@ def _refuse_other_content(path: str, content: Any, tree: Branch) -> None:
     if _is_empty_mapping(content) or list(items) == ["__metadata__"]:
         return
     empty = [name for name, value in items.items() if _is_empty_mapping(value)]
-    named = [name for name in empty if isinstance(name, str) and not roles.is_training_state(name)]
+    named = [name for name in empty if isinstance(name, str) and not naming.is_training_state(name)]
     if named and not is_optimizer(content):
         return
     if is_optimizer(content) or tree.holds_optimizer():

@@ -28,7 +28,7 @@ _UNREADABLE = {
     "_rebuild_wrapper_subclass": "a tensor subclass such as DTensor; save plain, full tensors",
     "ShardedTensor": "one rank's part of a ShardedTensor; save a full state dict",
 }
-_WRAPPERS = (
+WRAPPERS = (
     "_rebuild_parameter",
     "_rebuild_parameter_with_state",
     "_rebuild_device_tensor_from_cpu_tensor",
@@ -130,7 +130,7 @@ class _TorchUnpickler(Unpickler):
             return _tensor(arguments, DTYPES.get(arguments[6].name), arguments[7:8])
         if maker.name in ("_rebuild_from_type", "_rebuild_from_type_v2"):
             return self.call(arguments[0], arguments[2])
-        if maker.name in _WRAPPERS:
+        if maker.name in WRAPPERS:
             return arguments[0]
         if maker.name in _UNREADABLE:
             return Unreadable(_UNREADABLE[maker.name])

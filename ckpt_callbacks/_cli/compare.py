@@ -8,7 +8,7 @@ import typer
 
 from ckpt_callbacks._cli import console
 from ckpt_callbacks._cli import options as flags
-from ckpt_callbacks._diff.names import Patterns
+from ckpt_callbacks._core.patterns import Patterns
 
 
 def compare(
@@ -17,7 +17,7 @@ def compare(
     after: Annotated[str, typer.Argument(help="The later one.")],
     key: flags.Key = None,
     ignore: flags.Ignore = None,
-    categories: flags.CategorySpec = None,
+    categories: flags.CategoryFlags = None,
     threshold: flags.Threshold = 0.0,
     expect_update: flags.ExpectUpdate = None,
     expect_frozen: flags.ExpectFrozen = None,

@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import typer
 
-from ckpt_callbacks._diff.text import printable
+from ckpt_callbacks._core.text import printable
 from ckpt_callbacks._errors import CheckpointError
 
 if TYPE_CHECKING:
     from rich.progress import Progress
     from rich.text import Text
 
-    from ckpt_callbacks._rules.finding import FailOn, Finding
+    from ckpt_callbacks._core.finding import FailOn, Finding
 
 FOUND, BAD_INPUT = 1, 2
 _QUIET_SECONDS = 0.5

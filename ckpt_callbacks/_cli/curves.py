@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._outputs.events import EventFile
 from ckpt_callbacks._outputs.report import Report
 from ckpt_callbacks._outputs.tensorboard import Dashboard, report_scalars
 from ckpt_callbacks._outputs.terminal_history import cause
-from ckpt_callbacks._rules.finding import Finding
 
 
 class Curves:

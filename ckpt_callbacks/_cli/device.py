@@ -11,7 +11,7 @@ import typer
 from ckpt_callbacks._cli.console import refusing_bad_input, show_json
 
 if TYPE_CHECKING:
-    from ckpt_callbacks._device import DeviceReport
+    from ckpt_callbacks._core.device import DeviceReport
 
 _LARGEST_REPORT_BYTES = 2**20
 
@@ -38,7 +38,7 @@ def device(
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Describe the device, and time BF16 against FP32."""
-    from ckpt_callbacks._device import check_device
+    from ckpt_callbacks._device.check import check_device
     from ckpt_callbacks._outputs.device import side_by_side
 
     with refusing_bad_input():
@@ -56,7 +56,7 @@ def device(
 
 
 def _read_report(path: Path) -> DeviceReport:
-    from ckpt_callbacks._device import DeviceReport
+    from ckpt_callbacks._core.device import DeviceReport
 
     try:
         with path.expanduser().open("rb") as file:

@@ -22,7 +22,7 @@ def history(
     folder: flags.RunFolder,
     key: flags.Key = None,
     ignore: flags.Ignore = None,
-    categories: flags.CategorySpec = None,
+    categories: flags.CategoryFlags = None,
     threshold: flags.Threshold = 0.0,
     expect_update: flags.ExpectUpdate = None,
     expect_frozen: flags.ExpectFrozen = None,

@@ -8,7 +8,7 @@ import typer
 
 from ckpt_callbacks._cli import console
 from ckpt_callbacks._cli import options as flags
-from ckpt_callbacks._diff.names import Patterns
+from ckpt_callbacks._core.patterns import Patterns
 
 
 def inspect(
@@ -16,7 +16,7 @@ def inspect(
     path: Annotated[str, typer.Argument(metavar="FILE", help="A checkpoint: file, folder or URL.")],
     key: flags.Key = None,
     ignore: flags.Ignore = None,
-    categories: flags.CategorySpec = None,
+    categories: flags.CategoryFlags = None,
     severity: flags.Severities = None,
     fail_on: flags.FailLevel = flags.Level.error,
     show: flags.Show = None,
@@ -28,14 +28,14 @@ def inspect(
         options = flags.compare_options(context)
         chosen = Patterns(show, "--show")
 
-        from ckpt_callbacks._compare import Options, take_inventory
-        from ckpt_callbacks._outputs.terminal_inventory import inventory_lines
+        from ckpt_callbacks._compare import Options, inspect_checkpoint
+        from ckpt_callbacks._outputs.terminal_contents import contents_lines
 
         with console.ProgressBar("Reading") as progress:
-            inventory = take_inventory(path, Options(**options), progress)
-        chosen.require_matches(inventory.tensors)
+            contents = inspect_checkpoint(path, Options(**options), progress)
+        chosen.require_matches(contents.tensors)
         if as_json:
-            console.show_json(inventory.to_dict())
+            console.show_json(contents.to_dict())
         else:
-            console.show(inventory_lines(inventory, show=chosen, full=everything))
-    raise typer.Exit(console.exit_status(inventory.findings, fail_on.value))
+            console.show(contents_lines(contents, show=chosen, full=everything))
+    raise typer.Exit(console.exit_status(contents.findings, fail_on.value))

@@ -37,7 +37,7 @@ Key = Annotated[
 Ignore = Annotated[
     list[str] | None, _repeated("PATTERN", _TENSORS, "Leave these tensors out. Repeatable.")
 ]
-CategorySpec = Annotated[
+CategoryFlags = Annotated[
     list[str] | None,
     _repeated(
         "SPEC",

@@ -16,7 +16,7 @@ import typer
 
 from ckpt_callbacks._cli import console
 from ckpt_callbacks._cli import options as flags
-from ckpt_callbacks._diff.text import counted
+from ckpt_callbacks._core.text import counted
 from ckpt_callbacks._errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def watch(
     ] = False,
     key: flags.Key = None,
     ignore: flags.Ignore = None,
-    categories: flags.CategorySpec = None,
+    categories: flags.CategoryFlags = None,
     threshold: flags.Threshold = 0.0,
     expect_update: flags.ExpectUpdate = None,
     expect_frozen: flags.ExpectFrozen = None,

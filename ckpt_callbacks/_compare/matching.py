@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,15 +10,11 @@ import torch
 
 from ckpt_callbacks._compare.sides import Side
 from ckpt_callbacks._compare.streaming import AnyTensor, count, measure_pairs, read
-from ckpt_callbacks._diff.figures import Total
-from ckpt_callbacks._diff.names import match_names
-from ckpt_callbacks._diff.text import printable
+from ckpt_callbacks._core.figures import Total
+from ckpt_callbacks._core.model.names import without_module, without_peft
+from ckpt_callbacks._core.text import printable
 from ckpt_callbacks._errors import CheckpointError
 
-# What peft adds around a base model's names, and the adapter's name, which its saves leave out.
-_PEFT_PARTS = re.compile(
-    r"(?<![^.])(base_model\.model|base_layer|modules_to_save|default)\.|\.default$"
-)
 _DEEPEST_PREFIX = 4
 _GLIMPSE = 64
 
@@ -42,9 +37,12 @@ class Matching:
 
 
 def match(old: Side, new: Side) -> Matching:
-    first = match_names({n: n for n in old.tensors}, {n: n for n in new.tensors})
-    matching = Matching(first.common, list(first.only_before), list(first.only_after))
-    matching.pair_up(_without_peft, _without_peft)
+    matching = Matching({}, list(old.tensors), list(new.tensors))
+    matching.pair_up(str, str)
+    matching.pair_up(without_module, without_module)
+    order = {name: place for place, name in enumerate(new.tensors)}
+    matching.common = dict(sorted(matching.common.items(), key=lambda item: order[item[1][1]]))
+    matching.pair_up(without_peft, without_peft)
     # A head may keep its name while the body gains a prefix, as with `transformer.` in GPT-2.
     if len(matching.common) < min(len(matching.only_before), len(matching.only_after)):
         _match_prefix(matching, old, new)
@@ -58,10 +56,6 @@ def match(old: Side, new: Side) -> Matching:
     return matching
 
 
-def _without_peft(name: str) -> str:
-    return _PEFT_PARTS.sub("", name)
-
-
 def _unique(names: Iterable[str], key_of: Callable[[str], str]) -> dict[str, str]:
     keys = {name: key_of(name) for name in names}
     uses = Counter(keys.values())
@@ -73,7 +67,7 @@ def _match_prefix(matching: Matching, old: Side, new: Side) -> None:
     spare = {old: matching.only_before, new: matching.only_after}
     votes: Counter[tuple[Side, str]] = Counter()
     for outer, inner in ((old, new), (new, old)):
-        shapes = {_without_peft(name): inner.tensors[name].shape for name in spare[inner]}
+        shapes = {without_peft(name): inner.tensors[name].shape for name in spare[inner]}
         for name in spare[outer]:
             shape = outer.tensors[name].shape
             votes.update((outer, head) for head, rest in _splits(name) if shapes.get(rest) == shape)
@@ -85,15 +79,15 @@ def _match_prefix(matching: Matching, old: Side, new: Side) -> None:
         return
 
     def inside(name: str) -> str:
-        return _without_peft(name).removeprefix(prefix)
+        return without_peft(name).removeprefix(prefix)
 
-    matching.pair_up(*((inside, _without_peft) if side is old else (_without_peft, inside)))
+    matching.pair_up(*((inside, without_peft) if side is old else (without_peft, inside)))
     which = "earlier" if side is old else "later"
     matching.notes.append(f"Names were matched without the {which} side's prefix '{prefix}'.")
 
 
 def _splits(name: str) -> Iterator[tuple[str, str]]:
-    segments = _without_peft(name).split(".")
+    segments = without_peft(name).split(".")
     for depth in range(1, min(len(segments), _DEEPEST_PREFIX + 1)):
         if segments[depth - 1].isdigit():  # A layer's number is no wrapper.
             return

@@ -6,12 +6,12 @@ import math
 from collections.abc import Iterable, Mapping
 from numbers import Real
 
-from ckpt_callbacks._diff.categories import Categories
-from ckpt_callbacks._diff.names import Pattern, Patterns
+from ckpt_callbacks._core.categories import Categories, CategorySpec
+from ckpt_callbacks._core.patterns import Pattern, Patterns
 from ckpt_callbacks._rules.catalog import checked_severity
 
+CategoriesLike = Categories | CategorySpec
 PatternsLike = Patterns | Pattern | Iterable[Pattern] | None
-CategoriesLike = Categories | str | Mapping[str, Pattern | Iterable[Pattern]] | None
 
 
 class Options:

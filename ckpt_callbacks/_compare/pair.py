@@ -11,8 +11,8 @@ from ckpt_callbacks._compare.options import CategoriesLike, Options, PatternsLik
 from ckpt_callbacks._compare.plan import Plan, inline
 from ckpt_callbacks._compare.sides import Side, Source, both_sides
 from ckpt_callbacks._compare.streaming import Pair, Progress, count_nans, measure_pairs
-from ckpt_callbacks._diff.categories import Categories, kinds_of
-from ckpt_callbacks._diff.figures import (
+from ckpt_callbacks._core.categories import Categories
+from ckpt_callbacks._core.figures import (
     GroupFigures,
     TensorFigures,
     Total,
@@ -21,12 +21,13 @@ from ckpt_callbacks._diff.figures import (
     reshaped,
     tensor_figures,
 )
-from ckpt_callbacks._diff.text import printable
+from ckpt_callbacks._core.finding import apply_severity
+from ckpt_callbacks._core.model.kinds import kinds_of
+from ckpt_callbacks._core.text import printable
 from ckpt_callbacks._outputs.report import Report
 from ckpt_callbacks._rules.checkpoint_evidence import PairEvidence
 from ckpt_callbacks._rules.checkpoint_trend import Trend
 from ckpt_callbacks._rules.checkpoints import components, judge_pair
-from ckpt_callbacks._rules.finding import apply_severity
 
 
 def compare(

@@ -11,8 +11,8 @@ from ckpt_callbacks._compare.matching import find_ties, match
 from ckpt_callbacks._compare.options import Options
 from ckpt_callbacks._compare.sides import Side
 from ckpt_callbacks._compare.streaming import AnyTensor, Pair
+from ckpt_callbacks._core.text import collapse, printable
 from ckpt_callbacks._diff.pieces import readable, why_unreadable
-from ckpt_callbacks._diff.text import collapse, printable
 from ckpt_callbacks._errors import CheckpointError
 
 

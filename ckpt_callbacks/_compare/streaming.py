@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from ckpt_callbacks._checkpoints import StoredTensor
-from ckpt_callbacks._diff.figures import Total, Totals, merge_by_owner
-from ckpt_callbacks._diff.measure import expect_work, measure
+from ckpt_callbacks._core.figures import Total, Totals, merge_by_owner
+from ckpt_callbacks._diff.fused import expect_work
+from ckpt_callbacks._diff.measure import measure
 from ckpt_callbacks._diff.pieces import Piece, flat_range, readable
 
 AnyTensor = Tensor | StoredTensor

@@ -9,8 +9,9 @@ from numbers import Integral
 
 import torch
 
+from ckpt_callbacks._core.device import DeviceReport
+from ckpt_callbacks._core.dtypes import dtype_name
 from ckpt_callbacks._device.hardware import describe
-from ckpt_callbacks._device.report import DeviceReport
 from ckpt_callbacks._device.timing import Timing, fits, time_matmul
 from ckpt_callbacks._rules.device import slow_bf16
 
@@ -71,8 +72,8 @@ def startup_check(
     return _judged(
         replace(
             report,
-            parameter_dtypes=sorted(set(map(_dtype_name, parameter_dtypes))),
-            autocast_dtype=None if autocast_dtype is None else _dtype_name(autocast_dtype),
+            parameter_dtypes=sorted(set(map(dtype_name, parameter_dtypes))),
+            autocast_dtype=None if autocast_dtype is None else dtype_name(autocast_dtype),
         )
     )
 
@@ -154,10 +155,6 @@ def _count(option: str, value: object) -> int | None:
     if int(value) < 1:
         raise ValueError(f"{option} must be at least 1, not {value}")
     return int(value)
-
-
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _first_line(error: Exception) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ckpt_callbacks._device.report import DeviceReport, Support
+from ckpt_callbacks._core.device import DeviceReport, Support
 
 _CPU_BF16_FEATURES = ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16")
 _FIRST_NVIDIA_WITH_BF16 = 8  # Ampere

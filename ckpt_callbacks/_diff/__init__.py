@@ -1,1 +1,1 @@
-"""Two tensors in, figures out; and the names, patterns and categories that group them."""
+"""Tensors in, totals and fingerprints out."""

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from ckpt_callbacks._diff.figures import Total
+from ckpt_callbacks._core.figures import Total
 
 _LOW_HALF = (1 << 32) - 1
 

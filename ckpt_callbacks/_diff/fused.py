@@ -15,8 +15,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ckpt_callbacks._core.figures import Total, Totals
 from ckpt_callbacks._diff import quick
-from ckpt_callbacks._diff.figures import Total, Totals
 
 Kernel = Callable[..., None]
 

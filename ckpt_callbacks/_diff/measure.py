@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ckpt_callbacks._core.figures import Total, Totals, merge_by_owner
 from ckpt_callbacks._diff import fused, quick
 from ckpt_callbacks._diff.careful import careful_totals
-from ckpt_callbacks._diff.figures import Total, Totals, merge_by_owner
 from ckpt_callbacks._diff.fused import expect_work as expect_work
 from ckpt_callbacks._diff.pieces import (
     Piece,

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ckpt_callbacks._diff.figures import MAXIMA, Total, Totals
+from ckpt_callbacks._core.figures import MAXIMA, Total, Totals
 
 # An extra column: deltas that round to the threshold, and so could lie on either side of it.
 TIES = len(Total)

@@ -16,7 +16,8 @@ import torch
 from ckpt_callbacks._checkpoints.layout import is_weights_name
 from ckpt_callbacks._checkpoints.links import can_link
 from ckpt_callbacks._checkpoints.paths import as_text
-from ckpt_callbacks._device import DeviceReport
+from ckpt_callbacks._core.device import DeviceReport
+from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._errors import ParamUpdateWarning
 from ckpt_callbacks._live.clock import Batch
 from ckpt_callbacks._live.hooks import uncompiled
@@ -28,7 +29,6 @@ from ckpt_callbacks._live.publisher import Results
 from ckpt_callbacks._live.saving import watches_saves
 from ckpt_callbacks._live.state import State, read_state
 from ckpt_callbacks._outputs.report import Report
-from ckpt_callbacks._rules.finding import Finding
 
 if TYPE_CHECKING:
     from typing_extensions import Self

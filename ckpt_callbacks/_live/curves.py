@@ -7,7 +7,8 @@ import os
 import time
 from collections.abc import Callable, Sequence
 
-from ckpt_callbacks._device import DeviceReport
+from ckpt_callbacks._core.device import DeviceReport
+from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._errors import warn
 from ckpt_callbacks._live.host import Host
 from ckpt_callbacks._outputs.device import device_scalars
@@ -15,7 +16,6 @@ from ckpt_callbacks._outputs.events import EventFile
 from ckpt_callbacks._outputs.report import Report
 from ckpt_callbacks._outputs.sinks import LoggerSink, Sink
 from ckpt_callbacks._outputs.tensorboard import Dashboard, report_scalars
-from ckpt_callbacks._rules.finding import Finding
 
 
 class Curves:

@@ -13,11 +13,11 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from ckpt_callbacks._diff.categories import kinds_of
-from ckpt_callbacks._diff.names import named_modules, unwrapped
+from ckpt_callbacks._compat.wrappers import named_modules, unwrapped
+from ckpt_callbacks._core.model.kinds import kinds_of
+from ckpt_callbacks._core.model.tensors import TensorInfo
 from ckpt_callbacks._live.packing import unpacked_size
 from ckpt_callbacks._live.shards import Released, Shard, flat_shards, resharded, shard_of
-from ckpt_callbacks._rules.evidence import TensorInfo
 
 _OWN_ATTRIBUTES = frozenset(vars(nn.Module()))
 _PARAMETER_TYPOS = (

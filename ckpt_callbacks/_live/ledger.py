@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Set
 
-from ckpt_callbacks._diff.figures import Total
+from ckpt_callbacks._core.figures import Total
+from ckpt_callbacks._core.model.tensors import TensorInfo, expected_names
 from ckpt_callbacks._live.options import Options
 from ckpt_callbacks._live.sighting import Sighting, TensorSighting
 from ckpt_callbacks._rules.evidence import (
@@ -14,9 +15,7 @@ from ckpt_callbacks._rules.evidence import (
     RunEvidence,
     Said,
     TensorEvidence,
-    TensorInfo,
     Unread,
-    expected_names,
 )
 from ckpt_callbacks._rules.membership import GRACE_STEPS
 

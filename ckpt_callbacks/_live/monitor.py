@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 
 import torch
 
+from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._core.model.tensors import TensorInfo
 from ckpt_callbacks._errors import ParamUpdateError, ParamUpdateWarning
 from ckpt_callbacks._live.clock import Batch, Clock
 from ckpt_callbacks._live.hooks import is_capturing
@@ -25,8 +27,6 @@ from ckpt_callbacks._live.schedule import Schedule
 from ckpt_callbacks._live.startup import DeviceCheck, greeting, main_device, require_matches
 from ckpt_callbacks._live.state import State
 from ckpt_callbacks._live.weights import Verdict, WeightCheck
-from ckpt_callbacks._rules.evidence import TensorInfo
-from ckpt_callbacks._rules.finding import Finding
 from ckpt_callbacks._rules.weights import NON_FINITE
 
 

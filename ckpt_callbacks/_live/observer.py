@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ckpt_callbacks._diff.figures import Total
+from ckpt_callbacks._core.figures import Total
+from ckpt_callbacks._core.model.tensors import TensorInfo, expected_names, names_under
 from ckpt_callbacks._diff.fingerprint import fingerprint
 from ckpt_callbacks._live.clock import Clock
 from ckpt_callbacks._live.forwards import ForwardWatch
@@ -23,13 +24,7 @@ from ckpt_callbacks._live.replicas import Replicas
 from ckpt_callbacks._live.reverts import RevertWatch
 from ckpt_callbacks._live.sighting import RunSighting, Sighting, TensorSighting
 from ckpt_callbacks._live.snapshots import Reading, Snapshots
-from ckpt_callbacks._rules.evidence import (
-    LONG_PATIENCE_FACTOR,
-    TensorInfo,
-    Unread,
-    expected_names,
-    names_under,
-)
+from ckpt_callbacks._rules.evidence import LONG_PATIENCE_FACTOR, Unread
 
 _IGNORED, _UNWATCHED = TensorSighting(ignored=True), TensorSighting()
 _NO_TRACE = Trace()

@@ -7,19 +7,18 @@ import functools
 import math
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Literal, ParamSpec, TypedDict, get_args
 
 from ckpt_callbacks._checkpoints.paths import as_text
-from ckpt_callbacks._diff.categories import Categories
-from ckpt_callbacks._diff.names import Patterns
+from ckpt_callbacks._core.categories import Categories
+from ckpt_callbacks._core.finding import FailOn, Override
+from ckpt_callbacks._core.patterns import PatternList, Patterns
 from ckpt_callbacks._rules.catalog import checked_severity
-from ckpt_callbacks._rules.finding import FailOn, Override
 
 Source = Literal["memory", "checkpoints"]
-PatternList = str | re.Pattern[str] | Sequence[str | re.Pattern[str]]
 Folder = str | os.PathLike[str]
 
 _Arguments = ParamSpec("_Arguments")

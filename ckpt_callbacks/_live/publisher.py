@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import get_args
 
-from ckpt_callbacks._device import DeviceReport
-from ckpt_callbacks._diff.text import printable
+from ckpt_callbacks._core.device import DeviceReport
+from ckpt_callbacks._core.finding import Finding, Severity, apply_severity
+from ckpt_callbacks._core.text import printable
 from ckpt_callbacks._errors import ParamUpdateError, warn
 from ckpt_callbacks._live.curves import Curves
 from ckpt_callbacks._live.host import Host
@@ -19,7 +20,6 @@ from ckpt_callbacks._outputs.sinks import Sink
 from ckpt_callbacks._rules.coverage import NOT_WATCHED, switched_off
 from ckpt_callbacks._rules.device import SLOW_BF16
 from ckpt_callbacks._rules.evidence import NO_TENSOR, Said
-from ckpt_callbacks._rules.finding import Finding, Severity, apply_severity
 from ckpt_callbacks._rules.live import without_repeats
 
 _FOUND_AFRESH = (SLOW_BF16.name, NOT_WATCHED.name)

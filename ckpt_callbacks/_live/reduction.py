@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ckpt_callbacks._diff.figures import MAXIMA, SUMS, Total, Totals
+from ckpt_callbacks._core.figures import MAXIMA, SUMS, Total, Totals
+from ckpt_callbacks._core.model.tensors import TensorInfo
 from ckpt_callbacks._live.ranks import Ranks
 from ckpt_callbacks._live.sighting import RunSighting, Sighting, TensorSighting
-from ckpt_callbacks._rules.evidence import TensorInfo
 
 Table = NDArray[np.float64]  # a row for each tensor
 Flags = NDArray[np.bool_]

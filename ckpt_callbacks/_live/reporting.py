@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Set
 from dataclasses import replace
 
-from ckpt_callbacks._diff.categories import Categories
-from ckpt_callbacks._diff.figures import GroupFigures, TensorFigures, group_figures, tensor_figures
-from ckpt_callbacks._diff.text import counted
+from ckpt_callbacks._core.categories import Categories
+from ckpt_callbacks._core.figures import GroupFigures, TensorFigures, group_figures, tensor_figures
+from ckpt_callbacks._core.text import counted
 from ckpt_callbacks._live.sighting import Sighting
 from ckpt_callbacks._outputs.report import Report
 from ckpt_callbacks._rules.evidence import RunEvidence

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ckpt_callbacks._diff.figures import Totals
-from ckpt_callbacks._rules.evidence import TensorInfo
+from ckpt_callbacks._core.figures import Totals
+from ckpt_callbacks._core.model.tensors import TensorInfo
 
 
 class TensorSighting(NamedTuple):

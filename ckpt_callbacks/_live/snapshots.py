@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ckpt_callbacks._diff.figures import Total, Totals, extrapolate
+from ckpt_callbacks._core.figures import Total, Totals, extrapolate
 from ckpt_callbacks._diff.fingerprint import Fingerprint, fingerprint
 from ckpt_callbacks._diff.measure import measure
 from ckpt_callbacks._live.inventory import Entry

@@ -8,16 +8,17 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from ckpt_callbacks._device import DeviceReport, startup_check
-from ckpt_callbacks._diff.categories import Categories
-from ckpt_callbacks._diff.text import counted, printable
+from ckpt_callbacks._core.categories import Categories
+from ckpt_callbacks._core.device import DeviceReport
+from ckpt_callbacks._core.model.tensors import TensorInfo, names_under
+from ckpt_callbacks._core.text import counted, printable
+from ckpt_callbacks._device.check import startup_check
 from ckpt_callbacks._live.forwards import ForwardWatch
 from ckpt_callbacks._live.host import Host
 from ckpt_callbacks._live.inventory import Entry
 from ckpt_callbacks._live.options import Options
 from ckpt_callbacks._live.ranks import Ranks
 from ckpt_callbacks._outputs.device import device_line, odd_ranks
-from ckpt_callbacks._rules.evidence import TensorInfo, names_under
 
 
 def main_device(entries: Iterable[Entry]) -> torch.device:

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
+from ckpt_callbacks._core.finding import Finding, Severity
 from ckpt_callbacks._errors import ParamUpdateWarning
-from ckpt_callbacks._rules.finding import Finding, Severity
 
 VERSION = 1
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Set
 from dataclasses import dataclass, field
 
+from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._core.model.tensors import TensorInfo
 from ckpt_callbacks._live.clock import Clock
 from ckpt_callbacks._live.host import Host
 from ckpt_callbacks._live.inventory import Inventory
@@ -16,8 +18,7 @@ from ckpt_callbacks._live.replicas import Replicas
 from ckpt_callbacks._live.reporting import Reporter
 from ckpt_callbacks._live.schedule import OVERDUE_TO_JUDGE
 from ckpt_callbacks._outputs.report import Report
-from ckpt_callbacks._rules.evidence import Forward, Gradient, RunEvidence, Said, TensorInfo
-from ckpt_callbacks._rules.finding import Finding
+from ckpt_callbacks._rules.evidence import Forward, Gradient, RunEvidence, Said
 from ckpt_callbacks._rules.live import awaits_stillness, diagnose, is_suspect, steps_to_next_verdict
 
 

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from ckpt_callbacks._outputs.report import Report
-    from ckpt_callbacks._rules.finding import Finding
+from ckpt_callbacks._core.check import Check
+from ckpt_callbacks._core.finding import Finding
 
 
 @dataclass
@@ -28,7 +26,7 @@ class Cause:
         return not (apart and finding.reaches("warning"))
 
 
-def causes_of(reports: Sequence[Report]) -> list[Cause]:
+def causes_of(reports: Sequence[Check]) -> list[Cause]:
     """In order of appearance. Several findings of one rule in one report stay apart."""
     causes: list[Cause] = []
     for index, report in enumerate(reports):

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import median_high
 
-from ckpt_callbacks._device.report import DeviceReport, aligned
-from ckpt_callbacks._diff.text import collapse, printable
+from ckpt_callbacks._core.device import DeviceReport, aligned
+from ckpt_callbacks._core.text import collapse, printable
 from ckpt_callbacks._outputs.markdown import code, code_block
 
 _SCALARS = ("bf16_speedup", "fp32_ms", "bf16_ms", "fp32_tflops", "bf16_tflops", "matrix_size")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from ckpt_callbacks._diff.text import printable
+from ckpt_callbacks._core.text import printable
 
 
 def code(text: str) -> str:

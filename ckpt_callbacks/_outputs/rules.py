@@ -6,7 +6,7 @@ import re
 import textwrap
 
 from ckpt_callbacks._rules.catalog import RULES, SECTIONS
-from ckpt_callbacks._rules.finding import Rule
+from ckpt_callbacks._rules.rule import Rule
 
 _WIDTH = 100
 # Calls, flags and snake_case names, which Markdown would otherwise read as emphasis.

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from ckpt_callbacks._diff.text import printable
+from ckpt_callbacks._core.text import printable
 from ckpt_callbacks._errors import ParamUpdateWarning, warn
 
 Log = Callable[[dict[str, float], int], object]

@@ -8,19 +8,17 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from ckpt_callbacks._diff.text import counted, listed
+from ckpt_callbacks._core.check import Check
+from ckpt_callbacks._core.device import DeviceReport
+from ckpt_callbacks._core.figures import TensorFigures
+from ckpt_callbacks._core.finding import Finding, apply_severity
+from ckpt_callbacks._core.text import counted, listed
 from ckpt_callbacks._outputs.device import device_markdown
 from ckpt_callbacks._outputs.events import EventFile
 from ckpt_callbacks._outputs.markdown import code, code_block, table
-from ckpt_callbacks._rules.finding import apply_severity
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
-
-    from ckpt_callbacks._device import DeviceReport
-    from ckpt_callbacks._diff.figures import TensorFigures
-    from ckpt_callbacks._outputs.report import Report
-    from ckpt_callbacks._rules.finding import Finding
 
 _CHART_TITLES = {
     "learning_fraction": "Share of tensors learning",
@@ -42,7 +40,7 @@ _LAYOUT_RUN = "dashboard"
 _TENSORS_SHOWN = 10
 
 
-def report_scalars(report: Report) -> dict[str, float]:
+def report_scalars(report: Check) -> dict[str, float]:
     """``<figure>/<category>`` and ``<figure>/all``, without the figures that are undefined."""
     scalars = {}
     for category, group in {**report.categories, "all": report.summary}.items():
@@ -69,7 +67,7 @@ class Dashboard:
         self._always_frozen: dict[str, bool] = {}  # by category
         self._findings_text = ""
 
-    def show_report(self, report: Report, step: int) -> None:
+    def show_report(self, report: Check, step: int) -> None:
         self._writer.add_text("tensors", _tensors_markdown(report), step)
         self._lay_out(report)
 
@@ -85,7 +83,7 @@ class Dashboard:
         parts = [*([code_block(note)] if note else []), device_markdown(report)]
         self._writer.add_text("device", "\n\n".join(parts), step)
 
-    def _lay_out(self, report: Report) -> None:
+    def _lay_out(self, report: Check) -> None:
         known = self._always_frozen
         frozen = known | {
             name: known.get(name, True) and not group.tensors
@@ -98,7 +96,7 @@ class Dashboard:
             self._always_frozen = frozen
 
 
-def _headline(report: Report) -> str:
+def _headline(report: Check) -> str:
     """Files show only what changed, and weight decay changes everything; a live run knows more."""
     return "update_rate" if report.summary.learning_fraction is None else "learning_fraction"
 
@@ -138,7 +136,7 @@ def _findings_markdown(findings: Sequence[Finding]) -> str:
     return "\n\n".join(parts)
 
 
-def _tensors_markdown(report: Report) -> str:
+def _tensors_markdown(report: Check) -> str:
     moved = {name: tensor for name, tensor in report.tensors.items() if tensor.changed}
     still = [name for name, tensor in report.tensors.items() if not tensor.changed]
     broken = [n for n, tensor in moved.items() if tensor.nonfinite_after > tensor.nonfinite_before]

@@ -7,10 +7,12 @@ from collections.abc import Mapping, Sequence
 
 from rich.text import Text
 
-from ckpt_callbacks._diff.figures import GroupFigures, TensorFigures
-from ckpt_callbacks._diff.names import Patterns
-from ckpt_callbacks._diff.text import counted, printable
-from ckpt_callbacks._outputs.report import Report
+from ckpt_callbacks._core.check import Check
+from ckpt_callbacks._core.figures import GroupFigures, TensorFigures
+from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._core.model.roles import is_statistic
+from ckpt_callbacks._core.patterns import Patterns
+from ckpt_callbacks._core.text import counted, printable
 from ckpt_callbacks._outputs.terminal_layout import (
     Cell,
     fact_lines,
@@ -28,8 +30,6 @@ from ckpt_callbacks._outputs.terminal_layout import (
     table,
     verdict,
 )
-from ckpt_callbacks._rules.checkpoint_evidence import is_statistic
-from ckpt_callbacks._rules.finding import Finding
 
 Named = tuple[str, TensorFigures]
 
@@ -40,12 +40,12 @@ _MOST_NAME_LINES = 3
 _ESTIMATED = "Figures marked ~ are estimated from a sample. Whether a tensor changed is exact."
 
 
-def report_text(report: Report) -> str:
+def report_text(report: Check) -> str:
     return plain(report_lines(report))
 
 
 def report_lines(
-    report: Report, *, top: int = DEFAULT_TOP, show: Patterns | None = None, full: bool = False
+    report: Check, *, top: int = DEFAULT_TOP, show: Patterns | None = None, full: bool = False
 ) -> list[Text]:
     """``show`` picks the layers to detail, and ``full`` leaves nothing out."""
     ranked = _by_change(report.tensors)
@@ -88,7 +88,7 @@ def _diverged(tensor: TensorFigures) -> bool:
     return tensor.nonfinite_after > tensor.nonfinite_before
 
 
-def _headline(report: Report) -> list[Text]:
+def _headline(report: Check) -> list[Text]:
     summary = report.summary
     unchanged = summary.tensors - summary.changed
     if summary.tensors:
@@ -134,7 +134,7 @@ def _components(components: Mapping[str, bool]) -> list[Text]:
     return lines
 
 
-def _categories(report: Report, full: bool) -> list[Text]:
+def _categories(report: Check, full: bool) -> list[Text]:
     members: dict[str, list[TensorFigures]] = defaultdict(list)
     for tensor in report.tensors.values():
         members[tensor.category].append(tensor)
@@ -240,7 +240,7 @@ def _name(name: str, tensor: TensorFigures) -> Text:
     return text
 
 
-def _leftovers(report: Report, full: bool) -> list[list[Text]]:
+def _leftovers(report: Check, full: bool) -> list[list[Text]]:
     groups = {
         "Unchanged": [] if full else [n for n, t in report.tensors.items() if not t.changed],
         "Only in before": report.only_before,

@@ -7,9 +7,10 @@ from pathlib import Path, PurePath
 
 from rich.text import Text
 
-from ckpt_callbacks._diff.text import counted, printable
+from ckpt_callbacks._core.check import Check
+from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._core.text import counted, printable
 from ckpt_callbacks._outputs.causes import Cause, causes_of
-from ckpt_callbacks._outputs.report import Report
 from ckpt_callbacks._outputs.terminal_layout import (
     SEVERITY_STYLES,
     Cell,
@@ -23,7 +24,6 @@ from ckpt_callbacks._outputs.terminal_layout import (
     table,
     verdict,
 )
-from ckpt_callbacks._rules.finding import Finding
 
 _HEADER = ("step", "tensors changed", "values", "max delta", "relative", "checkpoint")
 _ALIGN = ">>>>><"
@@ -36,7 +36,7 @@ def cause(finding: Finding) -> tuple[str, ...]:
     return finding.rule, finding.severity, *finding.names
 
 
-def history_lines(folder: str, reports: Sequence[Report], skipped: int = 0) -> list[Text]:
+def history_lines(folder: str, reports: Sequence[Check], skipped: int = 0) -> list[Text]:
     first, last = reports[0], reports[-1]
     causes = causes_of(reports)
     moved = sum(report.summary.changed > 0 for report in reports)
@@ -61,14 +61,14 @@ def history_lines(folder: str, reports: Sequence[Report], skipped: int = 0) -> l
     )
 
 
-def _cause_lines(cause: Cause, reports: Sequence[Report], folder: str) -> list[Text]:
+def _cause_lines(cause: Cause, reports: Sequence[Check], folder: str) -> list[Text]:
     report, repeats = reports[cause.seen_in[0]], len(cause.seen_in) - 1
     place = _relative(report.after, folder) if report.step is None else f"step {report.step:,}"
     again = f", and {counted(repeats, 'more time')}" if repeats else ""
     return finding_lines(cause.first, f"at {place}{again}")
 
 
-def _categories(reports: Sequence[Report]) -> list[Text]:
+def _categories(reports: Sequence[Check]) -> list[Text]:
     rows: list[list[Cell]] = []
     for name in dict.fromkeys(name for report in reports for name in report.categories):
         groups = [report.categories[name] for report in reports if name in report.categories]
@@ -96,7 +96,7 @@ class Log:
         self._notes: set[str] = set()
         self._needs_header = True
 
-    def lines(self, report: Report) -> list[Text]:
+    def lines(self, report: Check) -> list[Text]:
         lines = [row(_HEADER, _WIDTHS, _ALIGN, "dim")] if self._needs_header else []
         lines.append(row(_cells(report, self._folder), _WIDTHS, _ALIGN))
         news = [finding_lines(f) for f in report.findings if cause(f) not in self._causes]
@@ -107,7 +107,7 @@ class Log:
         return [*spaced([lines, *news, notes]), *[Text()] * self._needs_header]
 
 
-def _cells(report: Report, folder: str) -> list[Cell]:
+def _cells(report: Check, folder: str) -> list[Cell]:
     summary = report.summary
     name = Text(_relative(report.after, folder))
     for rule, severity in dict.fromkeys((f.rule, f.severity) for f in report.findings):

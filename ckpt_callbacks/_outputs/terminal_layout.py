@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from rich.cells import cell_len
 from rich.text import Text
 
-from ckpt_callbacks._diff.text import listed, printable
-from ckpt_callbacks._rules.finding import Finding
+from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._core.text import listed, printable
 
 Cell = str | Text
 SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan"}

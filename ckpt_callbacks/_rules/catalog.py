@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any, get_args
 
+from ckpt_callbacks._core.finding import Override
 from ckpt_callbacks._rules import (
     checkpoint_drift,
     checkpoint_layout,
@@ -23,7 +24,7 @@ from ckpt_callbacks._rules import (
     updates,
     weights,
 )
-from ckpt_callbacks._rules.finding import Override, Rule
+from ckpt_callbacks._rules.rule import Rule
 
 _SECTIONS = {
     "The optimizer": (membership, stepping),

@@ -6,19 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from enum import Enum
 
+from ckpt_callbacks._core.dtypes import HALF_PRECISION
+from ckpt_callbacks._core.model.roles import weight_names
 from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence
 
-ADAPTER_KINDS = ("lora_a", "lora_b")
-_HALF_PRECISION = ("bfloat16", "float16")
 _NOISE_RATIO = 1e-4
 _CONVERGED_RATIO = 1e-3
-# What a bias's weight is called: plain, pruned or normalised, and parametrised.
-_SIBLINGS = (
-    "weight",
-    "weight_orig",
-    "weight_v",
-    *(f"parametrizations.weight.original{i}" for i in ("", 1)),
-)
 
 
 class Cause(Enum):
@@ -89,14 +82,12 @@ def _cause_outside_the_optimizer(tensor: TensorEvidence) -> Cause | None:
 
 def is_noise(tensor: TensorEvidence, run: RunEvidence) -> bool:
     """A bias that cannot affect the loss, such as a key bias or one before BatchNorm."""
-    if not tensor.name.endswith("bias"):
-        return False
-    siblings = (run.tensors.get(tensor.name.removesuffix("bias") + name) for name in _SIBLINGS)
+    siblings = map(run.tensors.get, weight_names(tensor.name))
     return any(tensor.gradient_size < _NOISE_RATIO * w.gradient_size for w in siblings if w)
 
 
 def is_half_precision(tensor: TensorEvidence) -> bool:
-    return tensor.info.dtype in _HALF_PRECISION and not tensor.mastered
+    return tensor.info.dtype in HALF_PRECISION and not tensor.mastered
 
 
 def rounds_away(tensor: TensorEvidence, rate: float) -> bool:

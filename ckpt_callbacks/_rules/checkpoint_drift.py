@@ -5,25 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
-from ckpt_callbacks._diff.figures import TensorFigures
-from ckpt_callbacks._diff.text import counted, listed
-from ckpt_callbacks._rules.checkpoint_evidence import PairEvidence, is_recast, rounding_step
-from ckpt_callbacks._rules.finding import Finding, Rule
+from ckpt_callbacks._core.dtypes import HALF_PRECISION, rounding_step
+from ckpt_callbacks._core.figures import TensorFigures, is_recast
+from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._core.model.lora import zero_partners
+from ckpt_callbacks._core.text import counted, listed
+from ckpt_callbacks._rules.checkpoint_evidence import PairEvidence
 from ckpt_callbacks._rules.precision import PRECISION_LOSS
+from ckpt_callbacks._rules.rule import Rule
 
-_HALF_PRECISION = ("bfloat16", "float16")
 # Weights with a spread of 0.02 in bfloat16 register Adam's steps of 2e-5 in 30% of their values.
 _FEW_VALUES = 1 / 3
 # In a smaller tensor, a healthy update can point straight at zero by chance.
 _LEAST_TELLING_VALUES = 8
-# The random half of a LoRA layer and the half that starts at zero, as each library spells them.
-_LORA_PAIRS = (
-    ("lora_A", "lora_B"),
-    ("lora_a", "lora_b"),
-    ("lora_down", "lora_up"),
-    ("lora.down", "lora.up"),
-    ("lora_embedding_B", "lora_embedding_A"),
-)
 
 DECAY_ONLY = Rule(
     name="decay-only",
@@ -77,7 +71,9 @@ def _is_telling(tensor: TensorFigures) -> bool:
 def decay_only(
     evidence: PairEvidence, shrunk: Collection[str], explained: Collection[str]
 ) -> Finding | None:
-    names = [n for n in shrunk if n not in explained and not _waits_for_b(n, evidence)]
+    partners = zero_partners(evidence.tensors).items()
+    waiting = {name for name, partner in partners if evidence.tensors[partner].max_abs_before == 0}
+    names = [name for name in shrunk if name not in explained and name not in waiting]
     if not names:
         return None
     tensors = [evidence.tensors[name] for name in names]
@@ -93,17 +89,11 @@ def decay_only(
     )
 
 
-def _waits_for_b(name: str, evidence: PairEvidence) -> bool:
-    """A has no gradient while its B is zero, which is healthy at first and reported after."""
-    partners = (evidence.tensors.get(name.replace(a, b)) for a, b in _LORA_PAIRS if a in name)
-    return any(partner is not None and partner.max_abs_before == 0 for partner in partners)
-
-
 def precision_loss(evidence: PairEvidence) -> Finding | None:
     half = {
         name: tensor
         for name, tensor in evidence.moved.items()
-        if tensor.dtype in _HALF_PRECISION and not is_recast(tensor)
+        if tensor.dtype in HALF_PRECISION and not is_recast(tensor)
     }
     shares = {n: evidence.differing.get(n, t.value_update_rate or 0.0) for n, t in half.items()}
     stuck = {name: tensor for name, tensor in half.items() if _rounds_away(tensor, shares[name])}

@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from ckpt_callbacks._diff.figures import TensorFigures
-from ckpt_callbacks._diff.text import counted, listed
-from ckpt_callbacks._rules.checkpoint_evidence import (
-    PairEvidence,
-    is_recast,
-    is_reshaped,
-    rounding_step,
-)
-from ckpt_callbacks._rules.finding import Finding, Rule
+from ckpt_callbacks._core.dtypes import rounding_step
+from ckpt_callbacks._core.figures import TensorFigures, is_recast, is_reshaped
+from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._core.text import counted, listed
+from ckpt_callbacks._rules.checkpoint_evidence import PairEvidence
+from ckpt_callbacks._rules.rule import Rule
 
 _MOST_GROUPS = 3
 

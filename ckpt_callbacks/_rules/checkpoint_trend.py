@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from statistics import fmean, median
 
-from ckpt_callbacks._diff.figures import TensorFigures
-from ckpt_callbacks._diff.text import counted, listed
+from ckpt_callbacks._core.dtypes import rounding_step
+from ckpt_callbacks._core.figures import TensorFigures
+from ckpt_callbacks._core.finding import Finding, Severity
+from ckpt_callbacks._core.model.roles import expert_layer
+from ckpt_callbacks._core.text import counted, listed
 from ckpt_callbacks._rules.checkpoint_drift import DECAY_ONLY, decayed
-from ckpt_callbacks._rules.checkpoint_evidence import PairEvidence, rounding_step
+from ckpt_callbacks._rules.checkpoint_evidence import PairEvidence
 from ckpt_callbacks._rules.checkpoint_updates import NOTHING_UPDATED, TINY_UPDATES
 from ckpt_callbacks._rules.declarations import EXPECTED_UPDATE
-from ckpt_callbacks._rules.finding import Finding, Rule, Severity
+from ckpt_callbacks._rules.rule import Rule
 from ckpt_callbacks._rules.weights import NON_FINITE
 
 STOPPED_LEARNING = Rule(
@@ -31,7 +33,6 @@ STOPPED_LEARNING = Rule(
     switch_off="When layers are frozen in stages, or trained in turns; or `ignore` them.",
 )
 
-_EXPERT = re.compile(r"(.*expert\w*?)[._]\d+(\.|$)", re.IGNORECASE)
 _ASSUMED_STEPS = 1000
 # A matrix has values near zero that register any update. This many cannot all stop by chance.
 _TELLING_VALUES = 100
@@ -100,12 +101,12 @@ class Trend:
     def _findings(
         self, learning: Collection[str], explained: Collection[str], step: int | None
     ) -> Iterator[Finding]:
-        routed = set(map(_expert_layer, learning)) - {None}
+        routed = set(map(expert_layer, learning)) - {None}
         by_end: dict[str, list[str]] = defaultdict(list)
         experts: list[str] = []
         for name, end in self._stopped.items():
             if name not in explained:
-                (experts if _expert_layer(name) in routed else by_end[end]).append(name)
+                (experts if expert_layer(name) in routed else by_end[end]).append(name)
         for end, names in by_end.items():
             yield STOPPED_LEARNING.finding(
                 "warning",
@@ -146,10 +147,6 @@ def _would_have_moved(before: TensorFigures, pace: float, steps: int) -> bool:
         return True
     changed = (before.value_update_rate or 0.0) * before.values
     return sum(size > 1 for size in before.shape) > 1 and changed * pace >= _TELLING_VALUES
-
-
-def _expert_layer(name: str) -> str | None:
-    return match[1] if (match := _EXPERT.match(name)) else None
 
 
 def _excused(finding: Finding) -> Finding:

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-from ckpt_callbacks._diff.figures import TensorFigures
-from ckpt_callbacks._diff.text import counted, listed
-from ckpt_callbacks._rules.checkpoint_evidence import (
-    PairEvidence,
-    is_adapter,
-    is_reshaped,
-    starts_at_zero,
-)
-from ckpt_callbacks._rules.finding import Finding, Rule
+from ckpt_callbacks._core.figures import TensorFigures, is_reshaped
+from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._core.model.lora import starts_at_zero
+from ckpt_callbacks._core.model.roles import is_adapter
+from ckpt_callbacks._core.text import counted, listed
+from ckpt_callbacks._rules.checkpoint_evidence import PairEvidence
+from ckpt_callbacks._rules.rule import Rule
 
 _FEW_TENSORS = 0.1
 _TINY_DELTA = 1e-6
@@ -89,7 +87,7 @@ def nothing_updated(evidence: PairEvidence) -> Finding | None:
         return None
     declared_frozen = evidence.expect_frozen and not evidence.trainable
     # A base model against the same base with a trained adapter: all the learning is in new names.
-    adapted = any(is_adapter(*new) for new in evidence.only_after.items())
+    adapted = any(is_adapter(n, t.kind) for n, t in evidence.only_after.items())
     if declared_frozen or adapted:
         return None
     subject = counted(len(evidence.weights), "weight tensor")
@@ -109,7 +107,9 @@ def nothing_updated(evidence: PairEvidence) -> Finding | None:
 
 
 def adapter_untrained(tensors: Mapping[str, TensorFigures], step: int | None) -> Finding | None:
-    matrices = [name for name, tensor in tensors.items() if starts_at_zero(name, tensor)]
+    matrices = [
+        n for n, t in tensors.items() if len(t.shape) > 1 and t.values and starts_at_zero(n)
+    ]
     zero = [n for n in matrices if not tensors[n].max_abs_after and not tensors[n].nonfinite_after]
     if not zero or step == 0:
         return None
@@ -133,7 +133,7 @@ def adapter_untrained(tensors: Mapping[str, TensorFigures], step: int | None) ->
 
 
 def few_updated(evidence: PairEvidence, explained: Collection[str]) -> Finding | None:
-    adapters = {n: t for n, t in evidence.trainable.items() if is_adapter(n, t)}
+    adapters = {n: t for n, t in evidence.trainable.items() if is_adapter(n, t.kind)}
     judged = {n: t for n, t in (adapters or evidence.trainable).items() if n not in explained}
     moved = [name for name, tensor in judged.items() if tensor.changed]
     if not evidence.moved or len(moved) >= _FEW_TENSORS * len(judged):

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from ckpt_callbacks._diff.figures import TensorFigures
-from ckpt_callbacks._diff.text import counted, listed, printable
+from ckpt_callbacks._core.figures import TensorFigures
+from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._core.model.roles import may_hold_inf
+from ckpt_callbacks._core.text import counted, listed, printable
 from ckpt_callbacks._rules.checkpoint_drift import decay_only, decayed, precision_loss
-from ckpt_callbacks._rules.checkpoint_evidence import PairEvidence, may_hold_inf
+from ckpt_callbacks._rules.checkpoint_evidence import PairEvidence
 from ckpt_callbacks._rules.checkpoint_layout import (
     layout_findings,
 )
@@ -19,7 +21,6 @@ from ckpt_callbacks._rules.checkpoint_updates import (
     tiny_updates,
 )
 from ckpt_callbacks._rules.declarations import EXPECTED_FROZEN, EXPECTED_UPDATE
-from ckpt_callbacks._rules.finding import Finding
 from ckpt_callbacks._rules.weights import NON_FINITE
 
 

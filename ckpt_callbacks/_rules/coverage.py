@@ -6,11 +6,12 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ckpt_callbacks._diff.text import counted
+from ckpt_callbacks._core.finding import Finding, Severity
+from ckpt_callbacks._core.text import counted
 from ckpt_callbacks._rules.causes import Idle
 from ckpt_callbacks._rules.evidence import NO_TENSOR, RunEvidence, TensorEvidence, Unread
-from ckpt_callbacks._rules.finding import Finding, Rule, Severity
 from ckpt_callbacks._rules.phrases import about, switch_off
+from ckpt_callbacks._rules.rule import Rule
 from ckpt_callbacks._rules.stepping import STALL_BATCHES
 
 NOT_WATCHED = Rule(

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
-from ckpt_callbacks._diff.text import listed
+from ckpt_callbacks._core.finding import Finding, Severity
+from ckpt_callbacks._core.model.roles import is_called_a_copy
+from ckpt_callbacks._core.text import listed
 from ckpt_callbacks._rules.causes import Cause, Idle, cause_of, main_cause
 from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence
-from ckpt_callbacks._rules.finding import Finding, Rule, Severity
 from ckpt_callbacks._rules.membership import GRACE_STEPS
 from ckpt_callbacks._rules.phrases import about
+from ckpt_callbacks._rules.rule import Rule
 
 EXPECTED_UPDATE = Rule(
     name="expected-update",
@@ -40,10 +41,6 @@ EXPECTED_FROZEN = Rule(
 )
 
 
-_COPY = re.compile(
-    r"(?<![a-z])(ema|swa|avg|averaged?|shadow|target|momentum|teacher|polyak)(?![a-z])",
-    re.IGNORECASE,
-)
 _UPDATE_COPY = (
     "call the copy's update after each optimizer step, and check that it writes in place and that "
     "its decay is not 1. If it is updated rarely, raise patience_steps"
@@ -88,7 +85,7 @@ def _explained(tensors: list[TensorEvidence], run: RunEvidence) -> tuple[str, st
 
 
 def _is_called_a_copy(tensors: list[TensorEvidence]) -> bool:
-    return all(tensor.info.is_buffer or _COPY.search(tensor.name) for tensor in tensors)
+    return all(tensor.info.is_buffer or is_called_a_copy(tensor.name) for tensor in tensors)
 
 
 def _may_be_a_copy(tensors: list[TensorEvidence], run: RunEvidence) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ckpt_callbacks._rules.finding import Finding, Rule
+from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._rules.rule import Rule
 
 _WORTHWHILE_SPEEDUP = 1.5
 

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
-from typing import Literal
 
-from ckpt_callbacks._diff.names import Patterns
-from ckpt_callbacks._rules.finding import Rule, Severity
+from ckpt_callbacks._core.dtypes import rounding_step
+from ckpt_callbacks._core.finding import Severity
+from ckpt_callbacks._core.model.tensors import TensorInfo
+from ckpt_callbacks._rules.rule import Rule
 
-# The gap between 1.0 and the next value that each dtype can hold.
-EPSILON = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float64": 2.0**-52, "complex128": 2.0**-52}
-_FLOAT32_EPSILON = 2.0**-23
 LONG_PATIENCE_FACTOR = 5
 
 # A (rule, severity, tensor name) that has been reported. The name is "" for the run as a whole.
@@ -49,41 +47,6 @@ class Unread(IntEnum):
     ELSEWHERE = 2
     LAYOUT = 3
     SUBCLASS = 4
-
-
-@dataclass(frozen=True, slots=True)
-class TensorInfo:
-    """What the model's structure says of a tensor. It is the same on every rank that has it."""
-
-    name: str
-    shape: tuple[int, ...]
-    values: int
-    dtype: str
-    kind: str
-    aliases: tuple[str, ...] = ()  # its other names, when it is tied or its module is shared
-    is_buffer: bool = False
-    beside_statistics: bool = False  # its module keeps running statistics
-    unregistered: Literal["", "container", "cast"] = ""
-    bypassed: bool = False  # under a layer whose parent reads the weight and never calls it
-    misspelling: str = ""  # an assignment that was meant to freeze it
-
-
-def names_under(patterns: Patterns, infos: Collection[TensorInfo]) -> set[str]:
-    """The tensors that patterns match. Aliases count for a pattern that matches nothing else."""
-    names: set[str] = set()
-    for pattern in patterns:
-        direct = [info.name for info in infos if pattern.matches(info.name)]
-        names.update(direct or (i.name for i in infos if any(map(pattern.matches, i.aliases))))
-    return names
-
-
-def expected_names(patterns: Patterns, infos: Collection[TensorInfo]) -> dict[str, list[str]]:
-    """What each expect_update pattern covers. Buffers count where it matches no parameter."""
-    parameters, covered = [info for info in infos if not info.is_buffer], {}
-    for pattern in patterns:
-        names = names_under(pattern, parameters) or names_under(pattern, infos)
-        covered[str(pattern)] = [info.name for info in infos if info.name in names]
-    return covered
 
 
 @dataclass(slots=True)
@@ -142,7 +105,7 @@ class TensorEvidence:
     @property
     def resolution(self) -> float:
         """About the gap between a typical value of the tensor and the next one."""
-        return self.mean_abs * EPSILON.get(self.info.dtype, _FLOAT32_EPSILON)
+        return self.mean_abs * rounding_step(self.info.dtype)
 
 
 @dataclass(frozen=True, kw_only=True)

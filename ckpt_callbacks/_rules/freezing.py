@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ckpt_callbacks._diff.text import counted
-from ckpt_callbacks._rules.causes import ADAPTER_KINDS, Idle
+from ckpt_callbacks._core.finding import Finding, Severity
+from ckpt_callbacks._core.model.lora import LORA_KINDS
+from ckpt_callbacks._core.text import counted
+from ckpt_callbacks._rules.causes import Idle
 from ckpt_callbacks._rules.evidence import RunEvidence, TensorEvidence
-from ckpt_callbacks._rules.finding import Finding, Rule, Severity
 from ckpt_callbacks._rules.phrases import about, switch_off
+from ckpt_callbacks._rules.rule import Rule
 
 NOTHING_TRAINABLE = Rule(
     name="nothing-trainable",
@@ -89,7 +91,7 @@ def nothing_trainable(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
         return
     severity: Severity = "warning" if run.has_learned else "error"
     parameters = [tensor for tensor in run.tensors.values() if not tensor.info.is_buffer]
-    adapters = [t for t in parameters if t.info.kind in ADAPTER_KINDS and not t.expect_frozen]
+    adapters = [t for t in parameters if t.info.kind in LORA_KINDS and not t.expect_frozen]
     if not (run.trainable or run.outsiders):
         if not run.has_said(NOTHING_TRAINABLE, severity):
             fix = (

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
-from ckpt_callbacks._diff.text import counted
-from ckpt_callbacks._rules.causes import ADAPTER_KINDS, Cause, Idle, split_by_intent
+from ckpt_callbacks._core.finding import Finding, Severity
+from ckpt_callbacks._core.model.lora import LORA_KINDS, zero_partners
+from ckpt_callbacks._core.model.roles import is_expert
+from ckpt_callbacks._core.text import counted
+from ckpt_callbacks._rules.causes import Cause, Idle, split_by_intent
 from ckpt_callbacks._rules.evidence import Forward, Gradient, RunEvidence, TensorEvidence
-from ckpt_callbacks._rules.finding import Finding, Rule, Severity
 from ckpt_callbacks._rules.phrases import about, way_out
+from ckpt_callbacks._rules.rule import Rule
 
 NO_GRADIENT = Rule(
     name="no-gradient",
@@ -77,7 +79,6 @@ _BYPASSED_ADVICE = (
     "The adapter never ran: nn.MultiheadAttention reads out_proj.weight and never calls out_proj",
     "target the nn.MultiheadAttention module itself instead of its out_proj.",
 )
-_ROUTER = re.compile(r"(^|\.)(gate|router|gating)[^.]*\.(\w+\.)?(weight|bias)$", re.IGNORECASE)
 # Zero-initialised layers open one another step by step, so a short run needs this many.
 _STEPS_TO_OPEN = 3
 
@@ -119,12 +120,12 @@ def _fatally_cut_off(tensors: list[TensorEvidence], run: RunEvidence) -> set[str
     model_values = sum(t.info.values for t in run.tensors.values() if not t.info.is_buffer)
     if 2 * sum(tensor.info.values for tensor in cut_off) > model_values:
         return {tensor.name for tensor in cut_off}
-    adapters = [tensor for tensor in run.trainable if tensor.info.kind in ADAPTER_KINDS]
+    adapters = [tensor for tensor in run.trainable if tensor.info.kind in LORA_KINDS]
     # Beside a whole other network that learns, idle adapters belong to a teacher.
     student = 3 * sum(t.info.values for t in run.trainable if t.has_learned) > model_values
     if not student and all(t.gradient is Gradient.NONE and not t.has_learned for t in adapters):
         ran = [t for t in proven if t.forward >= Forward.RAN_WITHOUT_GRADIENTS]
-        if any(tensor.info.kind in ADAPTER_KINDS for tensor in ran):
+        if any(tensor.info.kind in LORA_KINDS for tensor in ran):
             return {tensor.name for tensor in ran}
     return set()
 
@@ -150,12 +151,13 @@ def zero_gradient(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
         return
     # While a LoRA B matrix is stuck at zero for a cause of its own, its A gets zeros.
     stuck = {t.name for cause in Cause if cause is not Cause.ZERO_GRADIENT for t in idle[cause]}
+    partners = zero_partners(run.tensors)
     due = [
         tensor
         for tensor in idle[Cause.ZERO_GRADIENT]
         if run.is_due(tensor)
         and tensor.idle_steps >= min(_STEPS_TO_OPEN, run.patience)
-        and tensor.name.replace("lora_A", "lora_B") not in stuck
+        and partners.get(tensor.name) not in stuck
     ]
     experts, rest = _split_off_experts(due, run)
     yield from _idle_experts(ZERO_GRADIENT, experts, run)
@@ -183,9 +185,7 @@ def _span(tensors: list[TensorEvidence]) -> str:
 
 
 def _is_expert(tensor: TensorEvidence) -> bool:
-    if "expert" in tensor.name.lower():
-        return True
-    return tensor.info.kind == "moe" and not _ROUTER.search(tensor.name)
+    return is_expert(tensor.name, tensor.info.kind)
 
 
 def _split_off_experts(

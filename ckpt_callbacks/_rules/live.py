@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._rules import (
     coverage,
     declarations,
@@ -15,7 +16,6 @@ from ckpt_callbacks._rules import (
 )
 from ckpt_callbacks._rules.causes import Cause, cause_of, idle_by_cause, loses_precision
 from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence
-from ckpt_callbacks._rules.finding import Finding
 
 _RULES = (
     freezing.nothing_trainable,

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ckpt_callbacks._diff.text import counted
+from ckpt_callbacks._core.finding import Finding, Severity
+from ckpt_callbacks._core.text import counted
 from ckpt_callbacks._rules.causes import Cause, Idle, split_by_intent
 from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence
-from ckpt_callbacks._rules.finding import Finding, Rule, Severity
 from ckpt_callbacks._rules.phrases import about, way_out
+from ckpt_callbacks._rules.rule import Rule
 
 # Steps that a tensor gets to show that something other than an optimizer updates it.
 GRACE_STEPS = 3

@@ -6,10 +6,12 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
-from ckpt_callbacks._diff.names import Patterns
-from ckpt_callbacks._diff.text import counted, listed
+from ckpt_callbacks._core.finding import Finding, Severity
+from ckpt_callbacks._core.model.lora import lora_pattern
+from ckpt_callbacks._core.patterns import Patterns
+from ckpt_callbacks._core.text import counted, listed
 from ckpt_callbacks._rules.evidence import RunEvidence, TensorEvidence
-from ckpt_callbacks._rules.finding import Finding, Rule, Severity
+from ckpt_callbacks._rules.rule import Rule
 
 _MOST_PATTERNS = 5
 _VERB_FORMS = re.compile(r"\[(\w+)\|(\w+)\]")
@@ -68,8 +70,8 @@ def _covering_patterns(names: list[str], run: RunEvidence) -> list[str] | None:
 
 def _candidates(name: str) -> Iterator[str]:
     """From the widest pattern to the name itself."""
-    if "lora_" in name:
-        yield "lora_*"
+    if adapters := lora_pattern(name):
+        yield adapters
     segments = name.split(".")
     if not all(segments):
         return

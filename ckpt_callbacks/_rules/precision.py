@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from statistics import median
 
+from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._rules.causes import Idle, loses_precision
 from ckpt_callbacks._rules.evidence import RunEvidence
-from ckpt_callbacks._rules.finding import Finding, Rule
 from ckpt_callbacks._rules.phrases import about, switch_off
+from ckpt_callbacks._rules.rule import Rule
 
 PRECISION_LOSS = Rule(
     name="precision-loss",

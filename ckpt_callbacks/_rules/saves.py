@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ckpt_callbacks._diff.text import counted, listed, printable
-from ckpt_callbacks._rules.finding import Finding, Rule
+from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._core.text import counted, listed, printable
+from ckpt_callbacks._rules.rule import Rule
 
 CHECKPOINT_INCOMPLETE = Rule(
     name="checkpoint-incomplete",

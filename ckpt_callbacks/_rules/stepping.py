@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ckpt_callbacks._diff.text import counted
+from ckpt_callbacks._core.finding import Finding, Severity
+from ckpt_callbacks._core.text import counted
 from ckpt_callbacks._rules.causes import Cause, Idle
 from ckpt_callbacks._rules.evidence import RunEvidence
-from ckpt_callbacks._rules.finding import Finding, Rule, Severity
 from ckpt_callbacks._rules.phrases import about, switch_off
+from ckpt_callbacks._rules.rule import Rule
 
 # More batches than anyone accumulates over.
 STALL_BATCHES = 1024

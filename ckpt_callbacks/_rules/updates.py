@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ckpt_callbacks._diff.text import counted
+from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._core.text import counted
 from ckpt_callbacks._rules.causes import Cause, Idle, cause_of, main_cause
 from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence
-from ckpt_callbacks._rules.finding import Finding, Rule
 from ckpt_callbacks._rules.phrases import about, switch_off, way_out
+from ckpt_callbacks._rules.rule import Rule
 
 NOT_UPDATING = Rule(
     name="not-updating",

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from ckpt_callbacks._diff.text import counted, listed, printable
+from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._core.text import counted, listed, printable
 from ckpt_callbacks._rules.causes import Idle
 from ckpt_callbacks._rules.evidence import RunEvidence
-from ckpt_callbacks._rules.finding import Finding, Rule
 from ckpt_callbacks._rules.phrases import about, switch_off
+from ckpt_callbacks._rules.rule import Rule
 
 NON_FINITE = Rule(
     name="non-finite",

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from ckpt_callbacks._diff.figures import tensor_figures
+from ckpt_callbacks._core.figures import tensor_figures
 from ckpt_callbacks._diff.measure import measure
 
 

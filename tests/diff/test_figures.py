@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from ckpt_callbacks._diff.figures import (
+from ckpt_callbacks._core.figures import (
     Total,
     extrapolate,
     group_figures,

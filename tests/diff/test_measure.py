@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ckpt_callbacks._diff.figures import Total
+from ckpt_callbacks._core.figures import Total
 from ckpt_callbacks._diff.measure import measure
 from ckpt_callbacks._diff.pieces import flat_range
 from tests.diff.reference import (

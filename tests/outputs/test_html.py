@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from ckpt_callbacks import compare
+from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._outputs.html import history_html, notebook_html, report_html
 from ckpt_callbacks._outputs.html.run import Run
 from ckpt_callbacks._outputs.html.states import _SILENT_ON_MOVEMENT, _WRONG_CHANGE, State, judge
 from ckpt_callbacks._outputs.html.summary import verdict
 from ckpt_callbacks._rules.catalog import RULES
-from ckpt_callbacks._rules.finding import Finding
 
 MARKUP = "</script></template><!--<img src=x onerror=\"document.title='ran'\">{{7*7}}&amp;"
 

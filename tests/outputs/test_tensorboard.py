@@ -13,8 +13,8 @@ from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from torch.utils.tensorboard import SummaryWriter
 
 from ckpt_callbacks import Finding, check_device, compare
-from ckpt_callbacks._diff.figures import Total, group_figures
-from ckpt_callbacks._diff.text import printable
+from ckpt_callbacks._core.figures import Total, group_figures
+from ckpt_callbacks._core.text import printable
 from ckpt_callbacks._outputs.markdown import code, code_block, table
 from ckpt_callbacks._outputs.tensorboard import Dashboard, report_scalars
 

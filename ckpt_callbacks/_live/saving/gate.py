@@ -10,14 +10,14 @@ from torch import Tensor
 
 from ckpt_callbacks._checkpoints import paths
 from ckpt_callbacks._checkpoints.layout import is_weights_name
+from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._core.model.tensors import names_under
 from ckpt_callbacks._diff.fingerprint import fingerprint
 from ckpt_callbacks._errors import CheckpointError
 from ckpt_callbacks._live.inventory import Inventory
 from ckpt_callbacks._live.options import Options
 from ckpt_callbacks._live.ranks import Ranks
 from ckpt_callbacks._live.scalars import largest_magnitudes, to_floats
-from ckpt_callbacks._rules.evidence import names_under
-from ckpt_callbacks._rules.finding import Finding
 from ckpt_callbacks._rules.weights import NON_FINITE, naming_good_save, non_finite_save
 
 _STATISTICS = ("running_mean", "running_var")

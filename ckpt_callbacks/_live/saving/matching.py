@@ -10,14 +10,8 @@ from typing import NamedTuple
 
 from ckpt_callbacks._checkpoints import Checkpoint, StoredTensor
 from ckpt_callbacks._checkpoints.paths import segments
-from ckpt_callbacks._diff.names import strip_wrappers
+from ckpt_callbacks._core.model.names import as_saved
 from ckpt_callbacks._live.inventory import Entry
-
-# peft leaves the adapter's name out of what it saves, and wrappers add segments of their own.
-_UNSTABLE_SEGMENTS = re.compile(
-    r"(?<=\.)(?:(lora_(?:embedding_)?[AB]|lora_magnitude_vector)\.(?!weight$|bias$)[^.]+"
-    r"|(?:modules_to_save\.[^.]+|default|base_layer|module)\.)"
-)
 
 
 class Matches(NamedTuple):
@@ -67,5 +61,5 @@ def _root_named_by(model: Checkpoint, roots: Collection[str]) -> str:
 
 
 def _tails(name: str) -> list[str]:
-    parts = _UNSTABLE_SEGMENTS.sub(r"\1", f".{strip_wrappers(name)}")[1:].split(".")
+    parts = as_saved(name).split(".")
     return [".".join(parts[start:]) for start in range(len(parts))]

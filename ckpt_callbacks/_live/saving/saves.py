@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 
+from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._live.clock import Clock
 from ckpt_callbacks._live.host import Host
 from ckpt_callbacks._live.inventory import Inventory
@@ -13,7 +14,6 @@ from ckpt_callbacks._live.ranks import Ranks
 from ckpt_callbacks._live.saving.gate import SaveGate
 from ckpt_callbacks._live.saving.rhythm import Rhythm
 from ckpt_callbacks._live.saving.watch import SaveWatch
-from ckpt_callbacks._rules.finding import Finding
 
 
 def watches_saves(host: Host, options: Options) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ckpt_callbacks._checkpoints import Checkpoint, open_checkpoint
 from ckpt_callbacks._compare import Series
-from ckpt_callbacks._diff.names import Pattern, Patterns
+from ckpt_callbacks._core.patterns import Pattern, Patterns
 from ckpt_callbacks._errors import CheckpointError
 from ckpt_callbacks._live.clock import Clock
 from ckpt_callbacks._live.optimizers import groups_of

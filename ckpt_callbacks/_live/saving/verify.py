@@ -14,12 +14,12 @@ from torch import Tensor
 from ckpt_callbacks._checkpoints import Checkpoint, StoredTensor, open_checkpoint
 from ckpt_callbacks._checkpoints.faults import NotWeightsError
 from ckpt_callbacks._checkpoints.paths import is_remote, segments
+from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._errors import CheckpointError
 from ckpt_callbacks._live.inventory import Inventory
 from ckpt_callbacks._live.saving.inbox import Arrival
 from ckpt_callbacks._live.saving.matching import match
 from ckpt_callbacks._live.saving.moment import Moment, sampled_range, take_samples
-from ckpt_callbacks._rules.finding import Finding
 from ckpt_callbacks._rules.saves import SaveEvidence, judge_save
 
 _MOST_REMOTE_READS = 16

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ckpt_callbacks._checkpoints import open_checkpoint
 from ckpt_callbacks._checkpoints.models import ALL_MODELS
+from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._live.clock import Clock
 from ckpt_callbacks._live.host import Host
 from ckpt_callbacks._live.inventory import Inventory
@@ -20,7 +21,6 @@ from ckpt_callbacks._live.saving.inbox import Arrival, Inbox
 from ckpt_callbacks._live.saving.moment import Moment
 from ckpt_callbacks._live.saving.series import SavedSeries
 from ckpt_callbacks._live.saving.verify import Verifier
-from ckpt_callbacks._rules.finding import Finding
 
 
 def _unless_too_wide(folder: str | None) -> str | None:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ckpt_callbacks._diff.figures import GroupFigures
-from ckpt_callbacks._diff.text import printable
-from ckpt_callbacks._outputs.html.layers import find_layers
+from ckpt_callbacks._core.figures import GroupFigures
+from ckpt_callbacks._core.model.layers import find_layers
+from ckpt_callbacks._core.text import printable
 from ckpt_callbacks._outputs.html.run import ABSENT, Run
 from ckpt_callbacks._outputs.html.states import State, judge
 from ckpt_callbacks._outputs.terminal_layout import shape

@@ -7,30 +7,27 @@ import hashlib
 from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
-from typing import TYPE_CHECKING
 
 import jinja2
 
-from ckpt_callbacks._diff.text import collapse, counted, printable
+from ckpt_callbacks._core.check import Check
+from ckpt_callbacks._core.text import collapse, counted, printable
 from ckpt_callbacks._outputs.html import summary
 from ckpt_callbacks._outputs.html.data import comparison_data, run_data
 from ckpt_callbacks._outputs.html.run import Run, short_name
 from ckpt_callbacks._outputs.html.states import State
 from ckpt_callbacks._outputs.terminal_layout import number, percent
 
-if TYPE_CHECKING:
-    from ckpt_callbacks._outputs.report import Report
-
 _STYLES = ("page.css", "figures.css")
 _SCRIPTS = ("common.js", "grid.js", "heatmap.js", "curves.js", "table.js", "main.js")
 
 
-def report_html(report: Report) -> str:
+def report_html(report: Check) -> str:
     """A whole page for one comparison."""
     return _page(Run([report]), history=False)
 
 
-def history_html(reports: Sequence[Report], skipped: Sequence[str] = ()) -> str:
+def history_html(reports: Sequence[Check], skipped: Sequence[str] = ()) -> str:
     """A whole page for a run, in which each report compares a checkpoint with the one before.
 
     ``skipped`` holds the errors of the checkpoints that could not be compared.
@@ -38,7 +35,7 @@ def history_html(reports: Sequence[Report], skipped: Sequence[str] = ()) -> str:
     return _page(Run(reports), history=bool(reports), skipped=skipped)
 
 
-def notebook_html(report: Report) -> str:
+def notebook_html(report: Check) -> str:
     """The verdict, findings and categories, with no script and no style sheet."""
     return _templates().get_template("notebook.html").render(run=Run([report]))
 

@@ -5,16 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ckpt_callbacks._core.check import Check
+from ckpt_callbacks._core.figures import TensorFigures
 from ckpt_callbacks._outputs.causes import causes_of
 from ckpt_callbacks._outputs.html.states import judge
-
-if TYPE_CHECKING:
-    from ckpt_callbacks._diff.figures import TensorFigures
-    from ckpt_callbacks._outputs.report import Report
 
 ABSENT = -1
 
@@ -27,7 +24,7 @@ _FEWEST_DETAILED = 3
 class Run:
     """The arrays have a row for each report and a column for each tensor."""
 
-    def __init__(self, reports: Sequence[Report]) -> None:
+    def __init__(self, reports: Sequence[Check]) -> None:
         self.reports = list(reports)
         self.tensors: dict[str, TensorFigures] = {}
         for report in reports:
@@ -53,7 +50,7 @@ class Run:
             ),
         )
 
-    def columns(self, report: Report) -> list[int]:
+    def columns(self, report: Check) -> list[int]:
         return [self.column_of[name] for name in report.tensors]
 
     def detailed(self) -> list[int]:
@@ -72,7 +69,7 @@ def short_name(path: str) -> str:
     return re.split(r"[/\\]", path.rstrip("/\\"))[-1]
 
 
-def _label(report: Report, index: int) -> str:
+def _label(report: Check, index: int) -> str:
     if report.step is not None:
         return f"step {report.step:,}"
     return f"#{index + 1} {short_name(report.after)}".strip()

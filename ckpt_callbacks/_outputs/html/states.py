@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from enum import IntEnum
-from typing import TYPE_CHECKING
 
+from ckpt_callbacks._core.check import Check
+from ckpt_callbacks._core.figures import TensorFigures, is_reshaped
 from ckpt_callbacks._outputs.terminal_layout import shape
 from ckpt_callbacks._rules.checkpoint_drift import decayed
-from ckpt_callbacks._rules.checkpoint_evidence import PairEvidence, is_reshaped
-
-if TYPE_CHECKING:
-    from ckpt_callbacks._diff.figures import TensorFigures
-    from ckpt_callbacks._outputs.report import Report
+from ckpt_callbacks._rules.checkpoint_evidence import PairEvidence
 
 
 class State(IntEnum):
@@ -50,7 +47,7 @@ _SILENT_ON_MOVEMENT = {
 }
 
 
-def judge(report: Report) -> list[Judgement]:
+def judge(report: Check) -> list[Judgement]:
     """One judgement for each of the report's tensors, in order."""
     named: dict[str, str] = {}
     for finding in report.findings:
@@ -61,7 +58,7 @@ def judge(report: Report) -> list[Judgement]:
     return [_judge(t, named.get(name, ""), name in shrunk) for name, t in report.tensors.items()]
 
 
-def _only_shrank(report: Report) -> set[str]:
+def _only_shrank(report: Check) -> set[str]:
     """The decay rule's test, also where no finding reports it.
 
     Asking about the few modules that moved towards zero keeps a long history quick.

@@ -5,17 +5,14 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import groupby
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ckpt_callbacks._diff.text import counted
+from ckpt_callbacks._core.figures import GroupFigures
+from ckpt_callbacks._core.text import counted
 from ckpt_callbacks._outputs.causes import Cause
 from ckpt_callbacks._outputs.html.run import Run
 from ckpt_callbacks._outputs.html.states import State
-
-if TYPE_CHECKING:
-    from ckpt_callbacks._diff.figures import GroupFigures
 
 _MOST_RULES_NAMED = 3
 

@@ -1,4 +1,4 @@
-"""Findings, the rules that make them, and their levels."""
+"""Findings, and their levels."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ckpt_callbacks._diff.record import Record
+from ckpt_callbacks._core.dictlike import DictLike
 
 Severity = Literal["error", "warning", "info"]
 Override = Literal["error", "warning", "info", "off"]
@@ -17,7 +17,7 @@ _ORDER = ("info", "warning", "error", "never")
 
 
 @dataclass(frozen=True)
-class Finding(Record):
+class Finding(DictLike):
     """One cause, the tensors that it affects, and what to do about it."""
 
     rule: str
@@ -44,29 +44,6 @@ def _wrapped(line: str) -> list[str]:
     if line.startswith(" "):
         return [line]
     return textwrap.wrap(line, 96, break_long_words=False, break_on_hyphens=False)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Rule:
-    """A rule's public name and its explanation, for the ``rules`` command and docs/rules.md."""
-
-    name: str
-    summary: str
-    level: str
-    meaning: str
-    example: str
-    fix: str
-    switch_off: str
-
-    def finding(
-        self,
-        severity: Severity,
-        names: Iterable[str],
-        message: str,
-        fix: str,
-        step: int | None = None,
-    ) -> Finding:
-        return Finding(self.name, severity, list(names), step, message, fix)
 
 
 def apply_severity(findings: Iterable[Finding], severity: Mapping[str, Override]) -> list[Finding]:

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from rich.filesize import decimal
 from rich.text import Text
 
-from ckpt_callbacks._diff.names import Patterns
-from ckpt_callbacks._diff.text import counted, printable
-from ckpt_callbacks._outputs.inventory import GroupContents, Inventory, TensorContents
+from ckpt_callbacks._core.contents import CheckpointContents, GroupContents, TensorContents
+from ckpt_callbacks._core.patterns import Patterns
+from ckpt_callbacks._core.text import counted, printable
 from ckpt_callbacks._outputs.terminal_layout import (
     Cell,
     fact_lines,
@@ -27,13 +27,13 @@ from ckpt_callbacks._outputs.terminal_layout import (
 _LARGEST = 5
 
 
-def inventory_lines(inventory: Inventory, *, show: Patterns, full: bool) -> list[Text]:
-    summary, tensors = inventory.summary, inventory.tensors
+def contents_lines(contents: CheckpointContents, *, show: Patterns, full: bool) -> list[Text]:
+    summary, tensors = contents.summary, contents.tensors
     outcome = (
         f"{counted(summary.tensors, 'tensor')}, {counted(summary.values, 'value')}, "
         f"{decimal(summary.bytes)}, " + (_nonfinite(summary) or "all finite")
     )
-    facts = {"path": located(inventory.path, inventory.step), "key": printable(inventory.key or "")}
+    facts = {"path": located(contents.path, contents.step), "key": printable(contents.key or "")}
     if show:
         title, chosen = "Chosen tensors", [name for name in tensors if show.matches(name)]
     elif full:
@@ -48,13 +48,13 @@ def inventory_lines(inventory: Inventory, *, show: Patterns, full: bool) -> list
     return spaced(
         [
             [
-                verdict(inventory.findings, outcome),
+                verdict(contents.findings, outcome),
                 *fact_lines(facts),
-                *note_lines(inventory.notes),
+                *note_lines(contents.notes),
             ],
-            *map(finding_lines, inventory.findings),
-            [heading("Dtypes"), *_groups("dtype", inventory.dtypes)],
-            [heading("Categories"), *_groups("category", inventory.categories)],
+            *map(finding_lines, contents.findings),
+            [heading("Dtypes"), *_groups("dtype", contents.dtypes)],
+            [heading("Categories"), *_groups("category", contents.categories)],
             [heading(title), *_tensors({name: tensors[name] for name in chosen})],
         ]
     )

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ckpt_callbacks._diff.record import Record
+from ckpt_callbacks._core.dictlike import DictLike
+from ckpt_callbacks._core.dtypes import dtype_name
 
 
 class Total(IntEnum):
@@ -47,7 +48,7 @@ _LEAST_SQUARES = 1e-300
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Figures(Record):
+class _Figures(DictLike):
     values: int
     value_update_rate: float | None
     max_delta: float | None
@@ -85,6 +86,14 @@ class GroupFigures(_Figures):
     update_rate: float | None
     trainable_fraction: float | None = None
     learning_fraction: float | None = None
+
+
+def is_reshaped(tensor: TensorFigures) -> bool:
+    return tensor.shape_before != tensor.shape
+
+
+def is_recast(tensor: TensorFigures) -> bool:
+    return tensor.dtype_before != tensor.dtype
 
 
 def merge(rows: Totals) -> Totals:
@@ -155,8 +164,8 @@ def tensor_figures(
         changed=totals[Total.CHANGED] > 0 or shape != shape_before,
         shape=shape,
         shape_before=shape_before,
-        dtype=str(dtype).removeprefix("torch."),
-        dtype_before=str(dtype_before or dtype).removeprefix("torch."),
+        dtype=dtype_name(dtype),
+        dtype_before=dtype_name(dtype_before or dtype),
         category=category,
         kind=kind,
         exact=exact,

@@ -9,12 +9,14 @@ from ckpt_callbacks._compare.options import Options
 from ckpt_callbacks._compare.pair import describe
 from ckpt_callbacks._compare.sides import stored_side
 from ckpt_callbacks._compare.streaming import Progress, count_nans, measure_pairs
-from ckpt_callbacks._outputs.inventory import GroupContents, Inventory, TensorContents
+from ckpt_callbacks._core.contents import CheckpointContents, GroupContents, TensorContents
+from ckpt_callbacks._core.finding import apply_severity
 from ckpt_callbacks._rules.checkpoints import judge_single
-from ckpt_callbacks._rules.finding import apply_severity
 
 
-def take_inventory(path: str, options: Options, progress: Progress | None = None) -> Inventory:
+def inspect_checkpoint(
+    path: str, options: Options, progress: Progress | None = None
+) -> CheckpointContents:
     with open_checkpoint(path, key=options.key) as checkpoint:
         side = stored_side(checkpoint)
         stored = side.tensors
@@ -42,7 +44,7 @@ def take_inventory(path: str, options: Options, progress: Progress | None = None
         for name, tensor in figures.items()
     }
     categories = _grouped(tensors.values(), lambda tensor: tensor.category)
-    return Inventory(
+    return CheckpointContents(
         path=checkpoint.path,
         step=checkpoint.step,
         key=checkpoint.key,

@@ -6,14 +6,10 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from ckpt_callbacks._diff.names import (
-    Patterns,
-    locate,
-    match_names,
-    named_modules,
-    plain_names,
-    strip_wrappers,
-)
+from ckpt_callbacks import compare
+from ckpt_callbacks._compat.wrappers import locate, named_modules
+from ckpt_callbacks._core.model.names import strip_wrappers
+from ckpt_callbacks._core.patterns import Patterns
 
 
 @pytest.mark.parametrize(
@@ -99,6 +95,10 @@ def test_a_shared_module_is_named_once_as_torch_names_it():
     assert list(named_modules(model)) == list(model.named_modules())
 
 
+def numbered(keys):
+    return {key: torch.tensor(float(number)) for number, key in enumerate(keys)}
+
+
 @pytest.mark.parametrize(
     ("before", "after", "common"),
     [
@@ -111,15 +111,19 @@ def test_a_shared_module_is_named_once_as_torch_names_it():
     ],
 )
 def test_wrapped_keys_are_matched_up(before, after, common):
-    matched = match_names(plain_names(before), plain_names(after))
-    assert matched == (dict(zip(common, zip(before, after, strict=True), strict=True)), {}, {})
+    report = compare(numbered(before), numbered(after))
+    assert (list(report.tensors), report.summary.changed) == (common, 0)
+    assert (report.only_before, report.only_after) == ([], [])
 
 
 def test_keys_on_one_side_only():
-    matched = match_names(plain_names(["module.w", "module.old"]), plain_names(["w", "new"]))
-    assert matched == ({"w": ("module.w", "w")}, {"old": "module.old"}, {"new": "new"})
-    matched = match_names(plain_names(["w", "module.w"]), plain_names(["w"]))
-    assert matched.only_before == {"module.w": "module.w"}
+    report = compare(numbered(["module.w", "module.old"]), numbered(["w", "new"]))
+    assert (list(report.tensors), report.only_before, report.only_after) == (
+        ["w"],
+        ["old"],
+        ["new"],
+    )
+    assert compare(numbered(["w", "module.w"]), numbered(["w"])).only_before == ["module.w"]
 
 
 def test_a_regex_can_be_written_as_text():

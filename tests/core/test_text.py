@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ckpt_callbacks._diff.text import collapse, listed
+from ckpt_callbacks._core.text import collapse, listed
 
 SEGMENTS = [
     "0",

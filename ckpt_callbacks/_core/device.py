@@ -8,9 +8,9 @@ from dataclasses import MISSING, dataclass, field, fields
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from ckpt_callbacks._diff.record import Record
-from ckpt_callbacks._diff.text import counted, printable
-from ckpt_callbacks._rules.finding import Finding
+from ckpt_callbacks._core.dictlike import DictLike
+from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._core.text import counted, printable
 
 Support = Literal["native", "emulated", "missing", "unknown"]
 
@@ -21,7 +21,7 @@ _TELLING_GPU_SIZE = 2048
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class DeviceReport(Record):
+class DeviceReport(DictLike):
     """A device, the software that drives it, and how fast it multiplies in bf16 and fp32.
 
     What does not apply to the device, or could not be measured, is ``None``.

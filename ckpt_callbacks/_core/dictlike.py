@@ -8,7 +8,7 @@ from dataclasses import Field
 from typing import Any, ClassVar
 
 
-class Record:
+class DictLike:
     """For dataclasses: ``figures.changed`` and ``figures["changed"]`` are the same thing."""
 
     __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
@@ -40,6 +40,6 @@ def _plain(value: Any) -> Any:
         return value if math.isfinite(value) else None
     if value is None or isinstance(value, str | int):
         return value
-    if isinstance(value, Mapping | Record):
+    if isinstance(value, Mapping | DictLike):
         return {key: _plain(item) for key, item in value.items()}
     return [_plain(item) for item in value]

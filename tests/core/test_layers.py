@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ckpt_callbacks._diff.categories import kind_of
-from ckpt_callbacks._outputs.html.layers import MOST_ROWS, find_layers
+from ckpt_callbacks._core.model.kinds import kind_of
+from ckpt_callbacks._core.model.layers import MOST_ROWS, find_layers
 
 
 def layers_of(names):

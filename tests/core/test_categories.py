@@ -4,8 +4,9 @@ import re
 import pytest
 from torch import nn
 
-from ckpt_callbacks._diff.categories import Categories, kind_of, kinds_of
-from ckpt_callbacks._diff.names import locate
+from ckpt_callbacks._compat.wrappers import locate
+from ckpt_callbacks._core.categories import Categories
+from ckpt_callbacks._core.model.kinds import kind_of, kinds_of
 
 # For each architecture, parts of names and the kind of every tensor whose name holds that part.
 EXPECTED = {
@@ -37,7 +38,7 @@ EXPECTED = {
 
 @pytest.mark.parametrize("architecture", EXPECTED)
 def test_real_architectures(architecture):
-    from tests.diff.architectures import BUILDERS  # slow to import, so not while collecting
+    from tests.core.architectures import BUILDERS  # slow to import, so not while collecting
 
     model = BUILDERS[architecture]()
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ckpt_callbacks._diff.record import Record
-from ckpt_callbacks._rules.finding import Finding
+from ckpt_callbacks._core.dictlike import DictLike
+from ckpt_callbacks._core.finding import Finding
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Contents(Record):
+class _Contents(DictLike):
     values: int
     bytes: int
     nonfinite: int
@@ -49,7 +49,7 @@ class GroupContents(_Contents):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inventory(Record):
+class CheckpointContents(DictLike):
     schema: int = 1
     path: str
     step: int | None

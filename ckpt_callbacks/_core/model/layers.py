@@ -9,14 +9,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 
-from ckpt_callbacks._diff.text import collapse
+from ckpt_callbacks._core.text import collapse
 
 MOST_ROWS = 100
 _MOST_UNNUMBERED = 32
 _MOST_STAGES = 5
 _NUMBER = re.compile(r"[0-9]{1,9}")
 
-Path = tuple[str, ...]
+Segments = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,12 @@ def find_layers(kinds: Mapping[str, str]) -> Layers:
     )
 
 
-def _module(name: str) -> Path:
+def _module(name: str) -> Segments:
     path = tuple(name.split("."))
     return path if len(path) == 1 or _NUMBER.fullmatch(path[-1]) else path[:-1]
 
 
-def _through_number(path: Path, start: int = 0) -> Path:
+def _through_number(path: Segments, start: int = 0) -> Segments:
     """The path up to its first number from ``start`` on, or nothing."""
     for index in range(start, len(path)):
         if _NUMBER.fullmatch(path[index]):
@@ -58,17 +58,17 @@ def _through_number(path: Path, start: int = 0) -> Path:
     return ()
 
 
-def _stack(layer: Path) -> Path:
+def _stack(layer: Segments) -> Segments:
     return layer[:-1] if _NUMBER.fullmatch(layer[-1]) else layer
 
 
-def _numbered_layers(modules: dict[str, Path], kinds: Mapping[str, str]) -> dict[str, Path]:
+def _numbered_layers(modules: dict[str, Segments], kinds: Mapping[str, str]) -> dict[str, Segments]:
     """A layer ends at the first number, unless that counts a few stages made of whole blocks."""
     outer = {name: _through_number(path) for name, path in modules.items()}
     if len(set(outer.values())) > _MOST_STAGES:
         return outer
     inner = {name: _through_number(path, len(outer[name])) for name, path in modules.items()}
-    inner_kinds: dict[Path, set[str]] = defaultdict(set)
+    inner_kinds: dict[Segments, set[str]] = defaultdict(set)
     for name, block in inner.items():
         inner_kinds[block].add(kinds[name])
     return {
@@ -77,7 +77,7 @@ def _numbered_layers(modules: dict[str, Path], kinds: Mapping[str, str]) -> dict
     }
 
 
-def _unnumbered_layers(modules: dict[str, Path]) -> dict[str, Path]:
+def _unnumbered_layers(modules: dict[str, Segments]) -> dict[str, Segments]:
     """Each module is a layer; where that makes too many, their parents are."""
     paths = set(modules.values())
     depth = max(map(len, paths), default=0)
@@ -87,7 +87,7 @@ def _unnumbered_layers(modules: dict[str, Path]) -> dict[str, Path]:
     return {name: path[:depth] for name, path in modules.items()}
 
 
-def _shared_depth(paths: Iterable[Path]) -> int:
+def _shared_depth(paths: Iterable[Segments]) -> int:
     depth = 0
     for segments in zip(*paths, strict=False):
         if len(set(segments)) > 1:
@@ -96,15 +96,15 @@ def _shared_depth(paths: Iterable[Path]) -> int:
     return depth
 
 
-def _in_model_order(layers: list[Path]) -> list[Path]:
+def _in_model_order(layers: list[Segments]) -> list[Segments]:
     """Order of appearance, but by number where a file's alphabetical order put 10 before 2."""
     if layers == sorted(layers):
         return sorted(
             layers, key=lambda layer: [_NUMBER.sub(lambda n: n[0].zfill(9), s) for s in layer]
         )
-    seen: dict[Path, int] = {}
+    seen: dict[Segments, int] = {}
 
-    def place(layer: Path) -> list[tuple[bool, int]]:
+    def place(layer: Segments) -> list[tuple[bool, int]]:
         return [
             (True, int(segment))
             if _NUMBER.fullmatch(segment)
@@ -115,7 +115,7 @@ def _in_model_order(layers: list[Path]) -> list[Path]:
     return sorted(layers, key=place)
 
 
-def _folded(layers: list[Path]) -> list[list[Path]]:
+def _folded(layers: list[Segments]) -> list[list[Segments]]:
     """Neighbours share a row when there are too many, within their own stack if possible."""
     stacks = [list(group) for _, group in groupby(layers, _stack)]
     if len(stacks) > MOST_ROWS // 2:

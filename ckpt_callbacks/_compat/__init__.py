@@ -1,0 +1,1 @@
+"""The only place that uses other libraries' private APIs, or that patches them."""

@@ -1,0 +1,1 @@
+"""What names and shapes say about a model. No other part matches names for their meaning."""

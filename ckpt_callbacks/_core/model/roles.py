@@ -1,0 +1,84 @@
+"""What a tensor is for: a statistic, an adapter, an expert, a copy, a mask."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+
+from ckpt_callbacks._core.figures import TensorFigures
+from ckpt_callbacks._core.model.lora import LORA_KINDS
+
+_STATISTIC = re.compile(
+    r"(^|\.)(running_(mean|var)|moving_(mean|var|variance)|num_batches_tracked|n_averaged"
+    r"|(global_|num_)?(steps?|updates|iterations?)|\w*step_count(er)?|epoch|(min|max)_val)$"
+)
+_POWER_ITERATION = re.compile(r"(?P<owner>.*_)[uv]")
+_ADAPTER = re.compile(
+    r"(^|[._])(lora|adapters?|ia3|lokr|hada|b?oft|vera|fourierft|adaption"
+    r"|prompt_(embeddings|encoder))([._]|$)"
+)
+_WEIGHT = re.compile(r"(^|[._])weight(_[a-z0-9_]+)?$|(^|\.)lora_[^.]*$")
+_ROUTER = re.compile(r"(^|\.)(gate|router|gating)[^.]*\.(\w+\.)?(weight|bias)$", re.IGNORECASE)
+_EXPERT = re.compile(r"(.*expert\w*?)[._]\d+(\.|$)", re.IGNORECASE)
+_COPY = re.compile(
+    r"(?<![a-z])(ema|swa|avg|averaged?|shadow|target|momentum|teacher|polyak)(?![a-z])",
+    re.IGNORECASE,
+)
+# What a bias's weight is called: plain, pruned or normalised, and parametrised.
+_SIBLINGS = (
+    "weight",
+    "weight_orig",
+    "weight_v",
+    *(f"parametrizations.weight.original{i}" for i in ("", 1)),
+)
+
+
+def is_running_statistic(name: str) -> bool:
+    """BatchNorm's mean or variance."""
+    return name.endswith(("running_mean", "running_var"))
+
+
+def is_statistic(name: str, tensor: TensorFigures, names: Collection[str]) -> bool:
+    """Whether the tensor moves without any learning. ``names`` holds all of its model's."""
+    if _STATISTIC.search(name) or (tensor.values == 1 and "int" in tensor.dtype):
+        return True
+    # Spectral norm keeps a pair of vectors that every forward pass moves. Weight norm has no `u`.
+    vector = _POWER_ITERATION.fullmatch(name)
+    return (
+        vector is not None
+        and len(tensor.shape) == 1
+        and vector["owner"].endswith(("weight_", "._"))
+        and f"{vector['owner']}u" in names
+    )
+
+
+def may_hold_inf(name: str, tensor: TensorFigures) -> bool:
+    """Additive masks and quantisation observers hold Inf on purpose; weights never do."""
+    if "mask" in name.rpartition(".")[2] or _STATISTIC.search(name):
+        return not is_running_statistic(name)
+    is_bias = name.rpartition(".")[2] == "bias" and len(tensor.shape) == 1
+    return not (is_bias or _WEIGHT.search(name))
+
+
+def is_adapter(name: str, kind: str) -> bool:
+    return kind in LORA_KINDS or bool(_ADAPTER.search(name.lower()))
+
+
+def is_expert(name: str, kind: str) -> bool:
+    return "expert" in name.lower() or (kind == "moe" and not _ROUTER.search(name))
+
+
+def expert_layer(name: str) -> str | None:
+    """What the numbered experts of one layer have in common."""
+    return match[1] if (match := _EXPERT.match(name)) else None
+
+
+def is_called_a_copy(name: str) -> bool:
+    """Such as an EMA, a teacher or a target network."""
+    return bool(_COPY.search(name))
+
+
+def weight_names(bias: str) -> list[str]:
+    """What the weight beside a bias may be called. Empty for any other tensor."""
+    stem = bias.removesuffix("bias")
+    return [stem + weight for weight in _SIBLINGS] if stem != bias else []

@@ -20,16 +20,17 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, logging
 
-from ckpt_callbacks._live import clock, forwards, gradients, skips
+from ckpt_callbacks._live.probes import forward
+from ckpt_callbacks._live.steps import counter, gradients, skips
 from ckpt_callbacks.torch import ParamUpdateMonitor
 
 KINDS = ("full", "lora")
 HOOKS = [
-    (clock.Clock, "before_step"),
-    (clock.Clock, "after_step"),
-    (gradients.GradientWatch, "_arrived"),
+    (counter.StepCounter, "before_step"),
+    (counter.StepCounter, "after_step"),
+    (gradients.GradientTracer, "_arrived"),
     (skips.SkipDetector, "_arrived"),
-    (forwards._Probe, "__call__"),
+    (forward._ForwardHook, "__call__"),
 ]
 
 

@@ -21,11 +21,17 @@ except ModuleNotFoundError as error:
     raise missing_extra("accelerate") from None
 
 from ckpt_callbacks._live.adapter import AUTOCAST_DTYPES, LoopAdapter
-from ckpt_callbacks._live.clock import Batch
-from ckpt_callbacks._live.hooks import uncompiled
-from ckpt_callbacks._live.host import Host, Models, Optimizers, listed_optimizers, named_models
+from ckpt_callbacks._live.framework import (
+    Framework,
+    Models,
+    Optimizers,
+    listed_optimizers,
+    named_models,
+)
 from ckpt_callbacks._live.options import Folder, OptionArguments
 from ckpt_callbacks._live.state import read_state, warn_unreadable
+from ckpt_callbacks._live.steps.counter import BatchOutcome
+from ckpt_callbacks._live.steps.hooks import uncompiled
 from ckpt_callbacks._outputs.sinks import Log, Sink
 from ckpt_callbacks._outputs.wandb import WandbRows
 
@@ -79,7 +85,7 @@ class ParamUpdateMonitor(LoopAdapter):
         self._gradient_state = accelerator.gradient_state  # the Accelerator holds the models
         self._has_own_steps = False
         wants_board = "tensorboard" in map(str, accelerator.log_with)
-        host = Host(
+        framework = Framework(
             models=models,
             optimizers=listed_optimizers(optimizer),
             loggers=partial(self._loggers, accelerator),
@@ -93,7 +99,7 @@ class ParamUpdateMonitor(LoopAdapter):
             may_skip_unseen=accelerator.scaler is not None or accelerator.mixed_precision == "fp16",
             declares_accumulation=accelerator.gradient_accumulation_steps > 1,
         )
-        self._start_loop(host)
+        self._start_loop(framework)
         _SaveHooks.of(accelerator).add(self)
 
     @uncompiled
@@ -102,8 +108,12 @@ class ParamUpdateMonitor(LoopAdapter):
         self._has_own_steps = step is not None
         super().step(step)
 
-    def _batch(self) -> Batch:
-        return Batch.UNKNOWN if self._gradient_state.sync_gradients else Batch.ACCUMULATED
+    def _batch(self) -> BatchOutcome:
+        return (
+            BatchOutcome.UNKNOWN
+            if self._gradient_state.sync_gradients
+            else BatchOutcome.ACCUMULATED
+        )
 
     def _loggers(self, accelerator: Accelerator) -> list[tuple[str, Log]]:
         return [(tracker.name, partial(self._log, tracker)) for tracker in accelerator.trackers]

@@ -9,14 +9,14 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from ckpt_callbacks._compat.instances import is_a
 from ckpt_callbacks._errors import missing_extra
 from ckpt_callbacks._live.adapter import AUTOCAST_DTYPES, Adapter
-from ckpt_callbacks._live.clock import Batch
-from ckpt_callbacks._live.hooks import uncompiled
-from ckpt_callbacks._live.host import Host, listed_optimizers
+from ckpt_callbacks._live.framework import Framework, listed_optimizers
 from ckpt_callbacks._live.misuse import NotForTransformers
-from ckpt_callbacks._live.shards import is_a
-from ckpt_callbacks._live.state import State, read_state
+from ckpt_callbacks._live.state import SavedState, read_state
+from ckpt_callbacks._live.steps.counter import BatchOutcome
+from ckpt_callbacks._live.steps.hooks import uncompiled
 
 __all__ = ["ParamUpdateMonitor"]
 
@@ -51,7 +51,7 @@ class ParamUpdateMonitor(Adapter, NotForTransformers, _Callback):
         trainer = L.Trainer(callbacks=[ParamUpdateMonitor()])
     """
 
-    _state: State | None = None  # from a checkpoint, or from the same Trainer's previous fit
+    _state: SavedState | None = None  # from a checkpoint, or from the same Trainer's previous fit
     _module_id = 0
     _number = 1  # among the Trainer's monitors of the same source
     _tried_to_step = _ran_backward = False
@@ -63,7 +63,7 @@ class ParamUpdateMonitor(Adapter, NotForTransformers, _Callback):
         return f"ParamUpdateMonitor[{self._options.source}{number}]"
 
     def state_dict(self) -> dict[str, Any]:
-        return (self._monitor.state() if self._monitor else self._state or State()).to_dict()
+        return (self._monitor.state() if self._monitor else self._state or SavedState()).to_dict()
 
     # A Trainer refuses callbacks that override this and share a key, before setup() can tell them
     # apart. It looks at what a method wraps, and stores the state either way.
@@ -93,7 +93,9 @@ class ParamUpdateMonitor(Adapter, NotForTransformers, _Callback):
                     _save_checkpoint, trainer, trainer.save_checkpoint
                 )
             resumes = self._state is not None and self._state.step > 0
-            self._start(_host(trainer, pl_module, self._number), self._state if resumes else None)
+            self._start(
+                _framework(trainer, pl_module, self._number), self._state if resumes else None
+            )
         else:
             self._monitor.collect_saves()
         self._tried_to_step = self._ran_backward = False
@@ -106,17 +108,19 @@ class ParamUpdateMonitor(Adapter, NotForTransformers, _Callback):
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         self._tried_to_step = True
         if self._monitor is not None and self._is_running:
-            self._monitor.clock.after_closure()
+            self._monitor.counter.after_closure()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         if self._monitor is None:
             return
         if self._tried_to_step and _has_scaler(trainer):
-            batch = Batch.STEPPED_OR_SKIPPED if self._ran_backward else Batch.ACCUMULATED
+            batch = (
+                BatchOutcome.STEPPED_OR_SKIPPED if self._ran_backward else BatchOutcome.ACCUMULATED
+            )
         elif self._tried_to_step or not pl_module.automatic_optimization:
-            batch = Batch.UNKNOWN
+            batch = BatchOutcome.UNKNOWN
         else:
-            batch = Batch.ACCUMULATED
+            batch = BatchOutcome.ACCUMULATED
         self._monitor.on_batch(batch, _plotted_step(trainer))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -179,13 +183,13 @@ def _log(logger: Any, scalars: dict[str, float], step: int) -> None:
     logger.log_metrics(scalars, step=step)
 
 
-def _host(trainer: Any, module: Any, number: int) -> Host:
+def _framework(trainer: Any, module: Any, number: int) -> Framework:
     # trainer.log_dir is avoided throughout, because it is a collective.
     boards = [logger for logger in trainer.loggers if is_a(logger, "TensorBoardLogger")]
     # A further monitor gets a TensorBoard run of its own, since the tags are the same.
     loggers = [logger for logger in trainer.loggers if number == 1 or logger not in boards]
     savers = trainer.checkpoint_callbacks
-    return Host(
+    return Framework(
         models={"": module},
         # Lightning stands in an optimizer with no groups when the module configures none.
         optimizers=listed_optimizers(

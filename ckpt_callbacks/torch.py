@@ -5,7 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ckpt_callbacks._live.adapter import LoopAdapter
-from ckpt_callbacks._live.host import Host, Models, Optimizers, listed_optimizers, named_models
+from ckpt_callbacks._live.framework import (
+    Framework,
+    Models,
+    Optimizers,
+    listed_optimizers,
+    named_models,
+)
 from ckpt_callbacks._live.options import OptionArguments
 
 if TYPE_CHECKING:
@@ -45,11 +51,11 @@ class ParamUpdateMonitor(LoopAdapter):
                 "ParamUpdateMonitor takes the model, the optimizer and keyword options. With an "
                 "Accelerator, use: from ckpt_callbacks.accelerate import ParamUpdateMonitor"
             )
-        host = Host(
+        framework = Framework(
             models=named_models(model),
             optimizers=listed_optimizers(optimizer),
             may_load_later=True,
             may_skip_unseen=True,
             hand_written=True,
         )
-        self._start_loop(host)
+        self._start_loop(framework)

@@ -19,12 +19,12 @@ except ModuleNotFoundError as error:
         raise
     raise missing_extra("transformers") from None
 
+from ckpt_callbacks._compat.instances import is_a
 from ckpt_callbacks._live.adapter import AUTOCAST_DTYPES, Adapter
-from ckpt_callbacks._live.clock import Batch
-from ckpt_callbacks._live.host import Host, listed_optimizers
+from ckpt_callbacks._live.framework import Framework, listed_optimizers
 from ckpt_callbacks._live.misuse import NotForLightning
 from ckpt_callbacks._live.monitor import Monitor
-from ckpt_callbacks._live.shards import is_a
+from ckpt_callbacks._live.steps.counter import BatchOutcome
 
 __all__ = ["ParamUpdateMonitor"]
 
@@ -50,14 +50,16 @@ class ParamUpdateMonitor(Adapter, NotForLightning, TrainerCallback):
             trainer = _sender()
             if trainer and getattr(trainer.save_model, "func", None) is not _save_model:
                 trainer.save_model = partial(_save_model, trainer, trainer.save_model)
-            host = _host(trainer, args, state, control, kwargs["model"], kwargs["optimizer"])
-            run = weakref.ref(self._start(host))
+            framework = _framework(
+                trainer, args, state, control, kwargs["model"], kwargs["optimizer"]
+            )
+            run = weakref.ref(self._start(framework))
             if trainer:  # a sweep keeps the monitor of a failed trial, and drops its Trainer
                 weakref.finalize(trainer, _abort, weakref.ref(self), run).atexit = False
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._monitor is not None:
-            batch = Batch.STEPPED_OR_SKIPPED if args.fp16 else Batch.STEPPED
+            batch = BatchOutcome.STEPPED_OR_SKIPPED if args.fp16 else BatchOutcome.STEPPED
             with _aborting([self]):
                 self._monitor.on_batch(batch, state.global_step)
 
@@ -80,7 +82,9 @@ class ParamUpdateMonitor(Adapter, NotForLightning, TrainerCallback):
         self._close()
 
 
-def _host(trainer: Any, args: Any, state: Any, control: Any, model: Any, optimizer: Any) -> Host:
+def _framework(
+    trainer: Any, args: Any, state: Any, control: Any, model: Any, optimizer: Any
+) -> Framework:
     integrations = [  # the callbacks behind ``report_to``
         callback
         for callback in (trainer.callback_handler.callbacks if trainer else ())
@@ -96,7 +100,7 @@ def _host(trainer: Any, args: Any, state: Any, control: Any, model: Any, optimiz
             for tag, value in scalars.items():
                 writer.add_scalar(tag, value, step)
 
-    return Host(
+    return Framework(
         models={"": model},
         optimizers=listed_optimizers(optimizer),
         loggers=lambda: [(type(each).__name__, partial(log, each)) for each in integrations],

@@ -14,7 +14,7 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 
 from ckpt_callbacks import CheckpointError, compare
-from ckpt_callbacks._compare import Options, compare_sources, streaming
+from ckpt_callbacks._compare import CompareOptions, compare_sources, streaming
 from ckpt_callbacks._diff import fused
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8]
@@ -111,10 +111,10 @@ def test_progress_rises_to_the_end_and_no_thread_outlives_a_failure(models, monk
     monkeypatch.setattr(streaming, "_BUFFER_BYTES", 64)
     paths = as_file(models[0], "a.pt"), as_file(models[1], "b.pt")
     shares, threads = [], threading.active_count()
-    compare_sources(*paths, Options(), shares.append)
+    compare_sources(*paths, CompareOptions(), shares.append)
     assert (len(shares) > 3, shares, shares[-1]) == (True, sorted(set(shares)), 1)
     with pytest.raises(CheckpointError, match=r"b\.pt"):
-        compare_sources(*paths, Options(), lambda _: paths[1].write_bytes(b"rewritten"))
+        compare_sources(*paths, CompareOptions(), lambda _: paths[1].write_bytes(b"rewritten"))
     assert threading.active_count() == threads
 
 

@@ -36,11 +36,11 @@ def compare(
         options = flags.compare_options(context)
         chosen = Patterns(show, "--show")
 
-        from ckpt_callbacks._compare import Options, compare_sources
+        from ckpt_callbacks._compare import CompareOptions, compare_sources
         from ckpt_callbacks._outputs.terminal import report_lines
 
         with console.ProgressBar("Comparing") as progress:
-            report = compare_sources(before, after, Options(**options), progress)
+            report = compare_sources(before, after, CompareOptions(**options), progress)
         chosen.require_matches([*report.tensors, *report.only_before, *report.only_after])
         if as_json:
             console.show_json(report.to_dict())

@@ -28,11 +28,11 @@ def inspect(
         options = flags.compare_options(context)
         chosen = Patterns(show, "--show")
 
-        from ckpt_callbacks._compare import Options, inspect_checkpoint
+        from ckpt_callbacks._compare import CompareOptions, inspect_checkpoint
         from ckpt_callbacks._outputs.terminal_contents import contents_lines
 
         with console.ProgressBar("Reading") as progress:
-            contents = inspect_checkpoint(path, Options(**options), progress)
+            contents = inspect_checkpoint(path, CompareOptions(**options), progress)
         chosen.require_matches(contents.tensors)
         if as_json:
             console.show_json(contents.to_dict())

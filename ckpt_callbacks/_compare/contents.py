@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from ckpt_callbacks._checkpoints import open_checkpoint
-from ckpt_callbacks._compare.options import Options
+from ckpt_callbacks._compare.options import CompareOptions
 from ckpt_callbacks._compare.pair import describe
 from ckpt_callbacks._compare.sides import stored_side
 from ckpt_callbacks._compare.streaming import Progress, count_nans, measure_pairs
@@ -15,7 +15,7 @@ from ckpt_callbacks._rules.checkpoints import judge_single
 
 
 def inspect_checkpoint(
-    path: str, options: Options, progress: Progress | None = None
+    path: str, options: CompareOptions, progress: Progress | None = None
 ) -> CheckpointContents:
     with open_checkpoint(path, key=options.key) as checkpoint:
         side = stored_side(checkpoint)

@@ -14,7 +14,7 @@ CategoriesLike = Categories | CategorySpec
 PatternsLike = Patterns | Pattern | Iterable[Pattern] | None
 
 
-class Options:
+class CompareOptions:
     def __init__(
         self,
         *,

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from torch import nn
 
-from ckpt_callbacks._compare.options import CategoriesLike, Options, PatternsLike
+from ckpt_callbacks._compare.options import CategoriesLike, CompareOptions, PatternsLike
 from ckpt_callbacks._compare.plan import Plan, inline
 from ckpt_callbacks._compare.sides import Side, Source, both_sides
 from ckpt_callbacks._compare.streaming import Pair, Progress, count_nans, measure_pairs
@@ -66,7 +66,7 @@ def compare(
         >>> report = compare("checkpoint-100", "checkpoint-200", expect_update="lora_B")
         >>> print(report)
     """
-    options = Options(
+    options = CompareOptions(
         threshold=threshold,
         categories=categories,
         ignore=ignore,
@@ -79,14 +79,18 @@ def compare(
 
 
 def compare_sources(
-    before: Source, after: Source, options: Options, progress: Progress | None = None
+    before: Source, after: Source, options: CompareOptions, progress: Progress | None = None
 ) -> Report:
     with both_sides(before, after, options.key) as (old, new):
         return compare_sides(old, new, options, progress)
 
 
 def compare_sides(
-    old: Side, new: Side, options: Options, progress: Progress | None, trend: Trend | None = None
+    old: Side,
+    new: Side,
+    options: CompareOptions,
+    progress: Progress | None,
+    trend: Trend | None = None,
 ) -> Report:
     """``trend`` remembers the run's earlier pairs, and is told of this one."""
     plan = Plan.of(old, new, options)
@@ -130,7 +134,7 @@ def _evidence(
     plan: Plan,
     figures: Mapping[str, TensorFigures],
     rows: Mapping[str, Totals],
-    options: Options,
+    options: CompareOptions,
     step: int | None,
 ) -> PairEvidence:
     names = [*figures, *plan.only_before]

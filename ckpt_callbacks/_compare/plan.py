@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from ckpt_callbacks._compare.matching import find_ties, match
-from ckpt_callbacks._compare.options import Options
+from ckpt_callbacks._compare.options import CompareOptions
 from ckpt_callbacks._compare.sides import Side
 from ckpt_callbacks._compare.streaming import AnyTensor, Pair
 from ckpt_callbacks._core.text import collapse, printable
@@ -27,7 +27,7 @@ class Plan:
     notes: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, old: Side, new: Side, options: Options) -> Plan:
+    def of(cls, old: Side, new: Side, options: CompareOptions) -> Plan:
         matching = match(old, new)
         everything = [*matching.common, *matching.only_before, *matching.only_after]
         options.expect_update.require_matches(everything)
@@ -79,7 +79,7 @@ class Plan:
     def _skipped_notes(self) -> list[str]:
         return [f"{inline(names)} was not compared: {why}." for why, names in self.skipped.items()]
 
-    def _nothing_left(self, old: Side, new: Side, options: Options) -> Exception:
+    def _nothing_left(self, old: Side, new: Side, options: CompareOptions) -> Exception:
         if not self.skipped:
             return ValueError(f"ignore={str(options.ignore)!r} leaves no tensors to compare")
         return CheckpointError(

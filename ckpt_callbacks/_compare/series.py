@@ -8,7 +8,7 @@ from typing import Any
 from ckpt_callbacks._checkpoints import Checkpoint, links, open_checkpoint
 from ckpt_callbacks._checkpoints.faults import DeletedError
 from ckpt_callbacks._checkpoints.steps import step_from_name
-from ckpt_callbacks._compare.options import Options
+from ckpt_callbacks._compare.options import CompareOptions
 from ckpt_callbacks._compare.pair import compare_sides
 from ckpt_callbacks._compare.sides import stored_side
 from ckpt_callbacks._compare.streaming import Progress
@@ -22,7 +22,7 @@ class Series:
 
     def __init__(self, *, min_steps: int = 0, **compare_options: Any) -> None:
         self._min_steps = min_steps
-        self._options = Options(**compare_options)
+        self._options = CompareOptions(**compare_options)
         self._baseline: Checkpoint | None = None
         self._spare: Checkpoint | None = None  # a later one, where the baseline cannot be kept
         self._trend = Trend()

@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import inf
 from time import perf_counter
 
 import torch
 
+from ckpt_callbacks._compat.pytorch.tensors import full_fp32_precision
 from ckpt_callbacks._device.hardware import free_memory, tf32_matmul
 
 _BYTES_PER_VALUE = 2 * (4 + 2)  # an operand and a result, in both precisions
 _SMALLEST_SIZE = 64
 _USUAL_RUNS = 10
 _RUNS_WORTH_A_LARGER_SIZE = 4  # the warm-up included
-_PRECISION_SETTINGS = (  # each inherits from those before it
-    ("generic", "all"),
-    ("cuda", "all"),
-    ("mkldnn", "all"),
-    ("cuda", "matmul"),
-    ("mkldnn", "matmul"),
-)
 
 
 @dataclass(frozen=True)
@@ -46,7 +39,7 @@ def time_matmul(
 ) -> Timing:
     """Whichever of ``size`` and ``runs`` is not given is chosen so as to take ``seconds``."""
     try:
-        with _full_fp32_precision():
+        with full_fp32_precision():
             # Loading the maths libraries is no measure of speed, and training pays for it anyway.
             _time_size(device, _SMALLEST_SIZE, 1, inf)
             deadline = perf_counter() + seconds
@@ -128,19 +121,3 @@ class _Product:
             torch.cuda.synchronize(self.matrix.device)
         elif self.matrix.is_mps:
             torch.mps.synchronize()
-
-
-@contextmanager
-def _full_fp32_precision() -> Iterator[None]:
-    """Switch TF32 off, then put back what was set through either of torch's two interfaces."""
-    with ExitStack() as restore:
-        if hasattr(torch.backends, "fp32_precision"):
-            # Clearing parents first uncovers each setting's own value, and makes the older getter
-            # safe to call. The public attributes cannot do it: mkldnn's sets the generic value.
-            for setting in _PRECISION_SETTINGS:
-                own_value = torch._C._get_fp32_precision_getter(*setting)
-                restore.callback(torch._C._set_fp32_precision_setter, *setting, own_value)
-                torch._C._set_fp32_precision_setter(*setting, "none")
-        restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-        torch.set_float32_matmul_precision("highest")
-        yield

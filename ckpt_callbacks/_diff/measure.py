@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ckpt_callbacks._compat.pytorch.tensors import copy_all
 from ckpt_callbacks._core.figures import Total, Totals, merge_by_owner
 from ckpt_callbacks._diff import fused, quick
 from ckpt_callbacks._diff.careful import careful_totals
@@ -133,7 +134,7 @@ class _Work:
             sources = [flat_range(self.afters[owner], *span) for owner, *span in batch]
             to_host = targets[0].is_cpu and device.type != "cpu"
             in_flight |= to_host
-            torch._foreach_copy_(targets, sources, non_blocking=to_host)
+            copy_all(targets, sources, non_blocking=to_host)
         if in_flight:
             # Queued behind the copies, so host memory is complete once it arrives.
             torch.zeros(1, dtype=torch.uint8, device=device).cpu()

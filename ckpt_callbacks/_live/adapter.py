@@ -19,15 +19,15 @@ from ckpt_callbacks._checkpoints.paths import as_text
 from ckpt_callbacks._core.device import DeviceReport
 from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._errors import ParamUpdateWarning
-from ckpt_callbacks._live.clock import Batch
-from ckpt_callbacks._live.hooks import uncompiled
-from ckpt_callbacks._live.host import Host
+from ckpt_callbacks._live.framework import Framework
 from ckpt_callbacks._live.misuse import NotForFabric, NotForLightning, NotForTransformers
 from ckpt_callbacks._live.monitor import Monitor
 from ckpt_callbacks._live.options import Configured, Folder
 from ckpt_callbacks._live.publisher import Results
-from ckpt_callbacks._live.saving import watches_saves
-from ckpt_callbacks._live.state import State, read_state
+from ckpt_callbacks._live.saves.saves import watches_saves
+from ckpt_callbacks._live.state import SavedState, read_state
+from ckpt_callbacks._live.steps.counter import BatchOutcome
+from ckpt_callbacks._live.steps.hooks import uncompiled
 from ckpt_callbacks._outputs.report import Report
 
 if TYPE_CHECKING:
@@ -78,15 +78,15 @@ class Adapter(Configured, NotForFabric):
                 "Turn them on, or pass checkpoint_dir if you save them yourself."
             )
 
-    def _start(self, host: Host, state: State | None = None) -> Monitor:
-        if self._options.source == "checkpoints" and not watches_saves(host, self._options):
+    def _start(self, framework: Framework, state: SavedState | None = None) -> Monitor:
+        if self._options.source == "checkpoints" and not watches_saves(framework, self._options):
             raise ValueError(
                 'source="checkpoints" needs checkpoint_dir: the folder that you save to'
             )
         self._abort()
         self._results = Results()
-        self._monitor, self._is_running = Monitor(host, self._options, self._results), True
-        self._monitor.start(host, state)
+        self._monitor, self._is_running = Monitor(framework, self._options, self._results), True
+        self._monitor.start(framework, state)
         return self._monitor
 
     def _before_save(self, path: object, *, collective: bool, rotates: bool = False) -> None:
@@ -142,7 +142,7 @@ class LoopAdapter(Adapter, NotForLightning, NotForTransformers):
         if (monitor := self._monitor) is None:
             return
         if not self._is_clocked:
-            self._is_clocked, monitor.clock.on_step_without_batch = True, None
+            self._is_clocked, monitor.counter.on_step_without_batch = True, None
         monitor.on_batch(self._batch(), None if step is None else operator.index(step))
 
     def close(self) -> None:
@@ -157,7 +157,9 @@ class LoopAdapter(Adapter, NotForLightning, NotForTransformers):
 
     def state_dict(self) -> dict[str, Any]:
         """The step count and the findings, as primitives to save with a checkpoint."""
-        return (self._monitor.state() if self._monitor else State(findings=self.findings)).to_dict()
+        return (
+            self._monitor.state() if self._monitor else SavedState(findings=self.findings)
+        ).to_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if self._monitor is not None:
@@ -176,17 +178,21 @@ class LoopAdapter(Adapter, NotForLightning, NotForTransformers):
             self._abort()
         self.close()
 
-    def _start_loop(self, host: Host) -> None:
+    def _start_loop(self, framework: Framework) -> None:
         self._outer_error_id = id(sys.exc_info()[1])  # a retry may train inside an `except` block
-        self._start(host).clock.on_step_without_batch = self._count_unseen_step
+        self._start(framework).counter.on_step_without_batch = self._count_unseen_step
 
-    def _batch(self) -> Batch:
-        return Batch.UNKNOWN
+    def _batch(self) -> BatchOutcome:
+        return BatchOutcome.UNKNOWN
 
     def _count_unseen_step(self) -> None:
         self._steps_unseen += 1
         rounds, rest = divmod(self._steps_unseen, _STEPS_UNTIL_FORGOTTEN)
-        if not rest and self._monitor is not None and rounds >= len(self._monitor.clock.steppers):
+        if (
+            not rest
+            and self._monitor is not None
+            and rounds >= len(self._monitor.counter.optimizers)
+        ):
             self._warn_forgotten()
 
     def _warn_forgotten(self) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from ckpt_callbacks._core.device import DeviceReport
 from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._errors import warn
-from ckpt_callbacks._live.host import Host
+from ckpt_callbacks._live.framework import Framework
 from ckpt_callbacks._outputs.device import device_scalars
 from ckpt_callbacks._outputs.events import EventFile
 from ckpt_callbacks._outputs.report import Report
@@ -21,8 +21,10 @@ from ckpt_callbacks._outputs.tensorboard import Dashboard, report_scalars
 class Curves:
     """Nothing that fails in here keeps another output, or a check, from going on."""
 
-    def __init__(self, host: Host, log_dir: str | None, note: Callable[[str], None]) -> None:
-        self._host, self._log_dir, self._note = host, log_dir, note
+    def __init__(
+        self, framework: Framework, log_dir: str | None, note: Callable[[str], None]
+    ) -> None:
+        self._framework, self._log_dir, self._note = framework, log_dir, note
         self._board = Sink("TensorBoard")
         self._loggers: dict[tuple[int, str], LoggerSink] = {}
         self._own_file: EventFile | None = None
@@ -32,9 +34,9 @@ class Curves:
     def open(self) -> str | None:
         """Start the event file. Returns its folder, if there is one."""
         with self._board.writing():
-            if self._host.promised_log_dir and not (self._log_dir or self._host.writer()):
+            if self._framework.promised_log_dir and not (self._log_dir or self._framework.writer()):
                 self._is_promised = True
-                return self._host.promised_log_dir
+                return self._framework.promised_log_dir
             return self._connect()
         return None
 
@@ -66,9 +68,9 @@ class Curves:
         if self._own_file is not None:
             for tag, value in scalars.items():
                 self._own_file.add_scalar(tag, value, label)
-        if nickname := self._host.nickname:
+        if nickname := self._framework.nickname:
             scalars = {f"{nickname}/{tag}": value for tag, value in scalars.items()}
-        for index, (name, log) in enumerate(self._host.loggers() if scalars else ()):
+        for index, (name, log) in enumerate(self._framework.loggers() if scalars else ()):
             sink = self._loggers.setdefault((index, name), LoggerSink(name))
             sink.send(log, scalars, label)
 
@@ -80,7 +82,7 @@ class Curves:
                     self._note(f"no tracker has been started, so the curves go to {folder}")
 
     def _connect(self) -> str | None:
-        theirs = self._host.writer()
+        theirs = self._framework.writer()
         if (folder := self._own_folder(str(theirs.get_logdir()) if theirs else None)) is not None:
             try:
                 self._own_file = EventFile(folder)
@@ -92,15 +94,15 @@ class Curves:
         return str(writer.get_logdir())
 
     def _own_folder(self, theirs: str | None) -> str | None:
-        host, wanted = self._host, self._log_dir
+        framework, wanted = self._framework, self._log_dir
         if wanted is not None and not (
             theirs and os.path.realpath(theirs) == os.path.realpath(wanted)
         ):
             return wanted
         if theirs is not None:
-            return f"{theirs}/{host.nickname}" if host.nickname else None
-        if host.output_dir is None:
+            return f"{theirs}/{framework.nickname}" if framework.nickname else None
+        if framework.output_dir is None:
             return None
-        stem = f"{host.output_dir}/runs/{time.strftime('%Y%m%d-%H%M%S')}".removeprefix("./")
+        stem = f"{framework.output_dir}/runs/{time.strftime('%Y%m%d-%H%M%S')}".removeprefix("./")
         folders = (stem if count == 1 else f"{stem}-{count}" for count in itertools.count(1))
         return next(folder for folder in folders if not os.path.exists(folder))  # noqa: PTH110

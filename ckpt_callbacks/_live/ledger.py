@@ -7,7 +7,7 @@ from collections.abc import Iterable, Set
 
 from ckpt_callbacks._core.figures import Total
 from ckpt_callbacks._core.model.tensors import TensorInfo, expected_names
-from ckpt_callbacks._live.options import Options
+from ckpt_callbacks._live.options import MonitorOptions
 from ckpt_callbacks._live.sighting import Sighting, TensorSighting
 from ckpt_callbacks._rules.evidence import (
     Forward,
@@ -23,7 +23,7 @@ _ABSENT = (Gradient.NONE, Gradient.DISCARDED, Gradient.ZERO)
 
 
 class Ledger:
-    def __init__(self, options: Options, *, managed: bool, resumed: bool) -> None:
+    def __init__(self, options: MonitorOptions, *, managed: bool, resumed: bool) -> None:
         self._options, self._managed = options, managed
         self.resumed = resumed
         self._learners: set[str] = set()  # the tensors that show that training has an effect

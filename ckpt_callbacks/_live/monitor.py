@@ -8,24 +8,24 @@ from contextlib import contextmanager, suppress
 
 import torch
 
+from ckpt_callbacks._compat.pytorch.ddp import Replicas
+from ckpt_callbacks._compat.pytorch.wrappers import wrappers_around
 from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._core.model.tensors import TensorInfo
 from ckpt_callbacks._errors import ParamUpdateError, ParamUpdateWarning
-from ckpt_callbacks._live.clock import Batch, Clock
-from ckpt_callbacks._live.hooks import is_capturing
-from ckpt_callbacks._live.host import Host
-from ckpt_callbacks._live.instances import wrappers_around
-from ckpt_callbacks._live.inventory import Inventory
+from ckpt_callbacks._live.distributed.merge import Reducer
+from ckpt_callbacks._live.distributed.ranks import RankFault, Ranks
+from ckpt_callbacks._live.framework import Framework
 from ckpt_callbacks._live.ledger import Ledger
-from ckpt_callbacks._live.options import Options
+from ckpt_callbacks._live.model.index import ModelIndex
+from ckpt_callbacks._live.options import MonitorOptions
 from ckpt_callbacks._live.publisher import Publisher, Results
-from ckpt_callbacks._live.ranks import RankFault, Ranks
-from ckpt_callbacks._live.reduction import Reducer
-from ckpt_callbacks._live.replicas import Replicas
-from ckpt_callbacks._live.saving import Saves
-from ckpt_callbacks._live.schedule import Schedule
+from ckpt_callbacks._live.saves.saves import Saves
 from ckpt_callbacks._live.startup import DeviceCheck, greeting, main_device, require_matches
-from ckpt_callbacks._live.state import State
+from ckpt_callbacks._live.state import SavedState
+from ckpt_callbacks._live.steps.counter import BatchOutcome, StepCounter
+from ckpt_callbacks._live.steps.hooks import is_capturing
+from ckpt_callbacks._live.steps.schedule import Schedule
 from ckpt_callbacks._live.weights import Verdict, WeightCheck
 from ckpt_callbacks._rules.weights import NON_FINITE
 
@@ -33,28 +33,30 @@ from ckpt_callbacks._rules.weights import NON_FINITE
 class Monitor:
     """One run. Once it has ended, it keeps no model alive and still checks saves."""
 
-    def __init__(self, host: Host, options: Options, results: Results) -> None:
+    def __init__(self, framework: Framework, options: MonitorOptions, results: Results) -> None:
         self._options, self._results = options, results
         self._ranks = Ranks()
-        self._publisher = Publisher(host, options, results, is_main=self._ranks.rank == 0)
-        self._schedule = Schedule(options.every_n_steps, options.patience_steps, host.first_step)
-        self._label, self._may_load_later = host.first_step, host.may_load_later
-        wrappers = [*host.wrappers, *host.models.values()]
+        self._publisher = Publisher(framework, options, results, is_main=self._ranks.rank == 0)
+        self._schedule = Schedule(
+            options.every_n_steps, options.patience_steps, framework.first_step
+        )
+        self._label, self._may_load_later = framework.first_step, framework.may_load_later
+        wrappers = [*framework.wrappers, *framework.models.values()]
         wrappers += wrappers_around(wrappers)
-        self._inventory, self._replicas = Inventory(host.models, wrappers), Replicas(wrappers)
+        self._index, self._replicas = ModelIndex(framework.models, wrappers), Replicas(wrappers)
         self._reducer = Reducer(self._ranks)
-        self.clock = Clock(host, between_ranks=self._ranks.together)
+        self.counter = StepCounter(framework, between_ranks=self._ranks.together)
         self._ledger: Ledger | None = None
         self._weights: WeightCheck | None = None
         self._saves: Saves | None = None
         self._device: DeviceCheck | None = None
         self._active, self._finished, self._is_broken = True, False, False
 
-    def start(self, host: Host, state: State | None = None) -> None:
+    def start(self, framework: Framework, state: SavedState | None = None) -> None:
         try:
             verdict = Verdict()
             with self._guarded():
-                verdict = self._set_up(host, state)
+                verdict = self._set_up(framework, state)
             if self._active and (self._ranks.size == 1 or self._is_shared):
                 require_matches([info for info, _ in self._tensors()], self._options)
             with self._guarded():
@@ -63,19 +65,19 @@ class Monitor:
             self.abort()
             raise
 
-    def on_batch(self, batch: Batch, label: int | None = None) -> None:
+    def on_batch(self, batch: BatchOutcome, label: int | None = None) -> None:
         """The one call per batch. ``label`` is the step's number in the plots."""
         if not self._active or is_capturing():
             return
         schedule, saves = self._schedule, self._saves
         try:
-            steps = self.clock.tick(batch)
+            steps = self.counter.tick(batch)
         except Exception as error:
             self._switch_off(error)
             return
         if saves is not None and (saves.are_announced or steps):
             self.collect_saves()  # they belong to the step before this one
-        due = schedule.is_due(steps, self.clock)
+        due = schedule.is_due(steps, self.counter)
         if steps:
             self._label = schedule.step if label is None else label
         if self._device is not None:
@@ -108,7 +110,7 @@ class Monitor:
 
     def on_load(self, path: str) -> None:
         if self._saves is not None:
-            self._saves.gate.note_resume(path)
+            self._saves.guard.note_resume(path)
 
     def collect_saves(self) -> None:
         if self._saves is not None and self._checks_saves and self._saves.has_news():
@@ -121,20 +123,20 @@ class Monitor:
         if self._saves is not None:
             self._act_alone(self._saves.check_path(path))
 
-    def state(self) -> State:
+    def state(self) -> SavedState:
         ledger = self._ledger
         has_learned = ledger is None or ledger.has_learned or ledger.resumed
-        return State(self._schedule.step, has_learned, list(self._results.findings))
+        return SavedState(self._schedule.step, has_learned, list(self._results.findings))
 
-    def restore(self, state: State | None) -> None:
+    def restore(self, state: SavedState | None) -> None:
         """Carry on from a checkpoint. Without its state, all that is known is that it had begun."""
-        state = state or State(self._schedule.step, has_learned=True)
+        state = state or SavedState(self._schedule.step, has_learned=True)
         self._schedule.restart(state.step)
         self._label = state.step
         if self._weights is not None:
             self._weights.resume(state.step, state.has_learned)
         if self._active:
-            self.clock.before_first_step = self._after_loading
+            self.counter.before_first_step = self._after_loading
         self._publisher.restore(state.findings)
 
     def finish(self) -> None:
@@ -161,13 +163,13 @@ class Monitor:
         if not self._active:
             return
         observer = self._weights.observer if self._weights else None
-        parts = self.clock, observer, self._saves, self._device, self._replicas, self._publisher
+        parts = self.counter, observer, self._saves, self._device, self._replicas, self._publisher
         self._active, self._weights, self._device = False, None, None
         for part in parts:
             if part is not None:
                 with suppress(Exception):
                     part.close()
-        self._inventory.release()
+        self._index.release()
 
     @property
     def _checks_saves(self) -> bool:
@@ -178,31 +180,31 @@ class Monitor:
         """Whether the ledger lists the tensors of all ranks."""
         return self._weights is not None and bool(self._weights.infos)
 
-    def _set_up(self, host: Host, state: State | None) -> Verdict:
-        options, inventory, clock = self._options, self._inventory, self.clock
-        inventory.refresh()
-        entries = list(inventory.entries.values())
+    def _set_up(self, framework: Framework, state: SavedState | None) -> Verdict:
+        options, index, counter = self._options, self._index, self.counter
+        index.refresh()
+        entries = list(index.entries.values())
         self._ranks.device = main_device(entries)
-        clock.start()
-        clock.before_first_step = self._after_loading
+        counter.start()
+        counter.before_first_step = self._after_loading
         if options.source == "memory":
             step = self._schedule.step
-            self._weights = WeightCheck(host, options, inventory, clock, self._replicas, step)
+            self._weights = WeightCheck(framework, options, index, counter, self._replicas, step)
             self._ledger = self._weights.ledger
         if state is not None:
             self.restore(state)
         self._saves = Saves(
-            host,
+            framework,
             options,
-            inventory,
-            clock,
+            index,
+            counter,
             self._ranks,
             self._publisher,
             self._learned,
             self._position,
         )
         if options.device_check:
-            self._device = DeviceCheck(host, entries)
+            self._device = DeviceCheck(framework, entries)
             self._results.device_report = self._device.report
         met = self._meet()
         if met and self._device is not None:
@@ -218,7 +220,7 @@ class Monitor:
         if self._weights is not None and self._is_shared:
             trainable = {t.name for t in self._weights.ledger.tensors.values() if t.trainable}
             return [(info, info.name in trainable) for info in self._weights.infos]
-        return [(e.info, e.shard.tensor.requires_grad) for e in self._inventory.entries.values()]
+        return [(e.info, e.shard.tensor.requires_grad) for e in self._index.entries.values()]
 
     def _complete_device_check(self) -> None:
         device, self._device = self._device, None
@@ -246,14 +248,14 @@ class Monitor:
 
     def _judge(self, met: bool, *, logged: bool, final: bool) -> Verdict:
         if self._weights is None or not (met or self._may_judge_alone()):
-            self.clock.settle()
+            self.counter.settle()
             return Verdict()
         step, reducer = self._schedule.step, self._reducer if met else None
         return self._weights.check(step, self._publisher.said, reducer, logged=logged, final=final)
 
     def _may_judge_alone(self) -> bool:
         # A shard or a pipeline stage proves nothing: what moved may be on another rank.
-        if self._ranks.size > 1 and (self._inventory.is_sharded or self._reducer.ranks_differ):
+        if self._ranks.size > 1 and (self._index.is_sharded or self._reducer.ranks_differ):
             return False
         return self._replicas.are_whole or not self._ranks.together
 

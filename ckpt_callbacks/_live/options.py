@@ -45,7 +45,7 @@ class OptionArguments(TypedDict, total=False):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class MonitorOptions:
     every_n_steps: int
     fail_on: FailOn
     expect_update: Patterns
@@ -126,7 +126,7 @@ class Configured:
         """
         if not isinstance(device_check, bool):
             raise TypeError(f"device_check must be True or False, not {device_check!r}")
-        self._options = Options(
+        self._options = MonitorOptions(
             every_n_steps=_count("every_n_steps", every_n_steps),
             fail_on=_choice("fail_on", fail_on, FailOn),
             expect_update=Patterns(expect_update, "expect_update"),

@@ -13,8 +13,8 @@ from ckpt_callbacks._core.finding import Finding, Severity, apply_severity
 from ckpt_callbacks._core.text import printable
 from ckpt_callbacks._errors import ParamUpdateError, warn
 from ckpt_callbacks._live.curves import Curves
-from ckpt_callbacks._live.host import Host
-from ckpt_callbacks._live.options import Options
+from ckpt_callbacks._live.framework import Framework
+from ckpt_callbacks._live.options import MonitorOptions
 from ckpt_callbacks._outputs.report import Report
 from ckpt_callbacks._outputs.sinks import Sink
 from ckpt_callbacks._rules.coverage import NOT_WATCHED, switched_off
@@ -37,12 +37,14 @@ class Results:
 class Publisher:
     """Every rank keeps the results and raises. Only the main one writes, prints and warns."""
 
-    def __init__(self, host: Host, options: Options, results: Results, is_main: bool) -> None:
+    def __init__(
+        self, framework: Framework, options: MonitorOptions, results: Results, is_main: bool
+    ) -> None:
         self._options, self._results, self._is_main = options, results, is_main
         self.said: set[Said] = set()
         self._notes: set[str] = set()
         self._console = Sink("the console")
-        self._curves = Curves(host, options.log_dir, self.note) if is_main else None
+        self._curves = Curves(framework, options.log_dir, self.note) if is_main else None
 
     def open(self) -> str | None:
         """Start the event file. Returns its folder, if this rank has one."""

@@ -13,15 +13,15 @@ from ckpt_callbacks._core.device import DeviceReport
 from ckpt_callbacks._core.model.tensors import TensorInfo, names_under
 from ckpt_callbacks._core.text import counted, printable
 from ckpt_callbacks._device.check import startup_check
-from ckpt_callbacks._live.forwards import ForwardWatch
-from ckpt_callbacks._live.host import Host
-from ckpt_callbacks._live.inventory import Entry
-from ckpt_callbacks._live.options import Options
-from ckpt_callbacks._live.ranks import Ranks
+from ckpt_callbacks._live.distributed.ranks import Ranks
+from ckpt_callbacks._live.framework import Framework
+from ckpt_callbacks._live.model.index import TensorEntry
+from ckpt_callbacks._live.options import MonitorOptions
+from ckpt_callbacks._live.probes.forward import ForwardHooks
 from ckpt_callbacks._outputs.device import device_line, odd_ranks
 
 
-def main_device(entries: Iterable[Entry]) -> torch.device:
+def main_device(entries: Iterable[TensorEntry]) -> torch.device:
     """Where most values are; an accelerator if there is one, since the rest may be offloaded."""
     values: Counter[torch.device] = Counter()
     for entry in entries:
@@ -33,14 +33,14 @@ def main_device(entries: Iterable[Entry]) -> torch.device:
 class DeviceCheck:
     """Runs at start, and is completed after the first batch has shown which autocast it uses."""
 
-    def __init__(self, host: Host, entries: Sequence[Entry]) -> None:
+    def __init__(self, framework: Framework, entries: Sequence[TensorEntry]) -> None:
         parameters = [entry for entry in entries if not entry.info.is_buffer]
         self._device = main_device(entries)
         self._dtypes = {entry.shard.tensor.dtype for entry in parameters}
-        self.report = startup_check(self._device, self._dtypes, host.autocast_dtype)
+        self.report = startup_check(self._device, self._dtypes, framework.autocast_dtype)
         self.odd_ranks: str | None = None
-        self._forwards = ForwardWatch(host.models.values(), self._device.type)
-        if host.autocast_dtype is None:
+        self._forwards = ForwardHooks(framework.models.values(), self._device.type)
+        if framework.autocast_dtype is None:
             self._forwards.follow(entry.module for entry in (*parameters[:2], *parameters[-2:]))
 
     def compare_ranks(self, ranks: Ranks) -> None:
@@ -57,7 +57,7 @@ class DeviceCheck:
         self._forwards.close()
 
 
-def require_matches(infos: Iterable[TensorInfo], options: Options) -> None:
+def require_matches(infos: Iterable[TensorInfo], options: MonitorOptions) -> None:
     if names := [name for info in infos for name in (info.name, *info.aliases)]:
         options.expect_update.require_matches(names)
         options.expect_frozen.require_matches(names)
@@ -65,7 +65,7 @@ def require_matches(infos: Iterable[TensorInfo], options: Options) -> None:
 
 def greeting(
     tensors: Sequence[tuple[TensorInfo, bool]],
-    options: Options,
+    options: MonitorOptions,
     device: DeviceCheck | None,
     folder: str | None,
 ) -> str:

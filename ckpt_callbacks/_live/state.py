@@ -14,7 +14,7 @@ VERSION = 1
 
 
 @dataclass(frozen=True)
-class State:
+class SavedState:
     step: int = 0
     has_learned: bool = False
     findings: list[Finding] = field(default_factory=list)
@@ -29,7 +29,7 @@ class State:
         }
 
 
-def read_state(stored: Mapping[str, Any]) -> State | None:
+def read_state(stored: Mapping[str, Any]) -> SavedState | None:
     """None, with a warning, for state that cannot be read: that is no reason to stop a resume."""
     try:
         if stored["version"] != VERSION:
@@ -39,7 +39,7 @@ def read_state(stored: Mapping[str, Any]) -> State | None:
         findings = [Finding(**finding) for finding in stored["findings"]]
         if unknown := [f.severity for f in findings if f.severity not in get_args(Severity)]:
             raise ValueError(f"it has a finding of the level {unknown[0]!r}")
-        return State(int(stored["step"]), bool(stored["has_learned"]), findings)
+        return SavedState(int(stored["step"]), bool(stored["has_learned"]), findings)
     except (KeyError, TypeError, ValueError) as error:
         warn_unreadable(error)
         return None

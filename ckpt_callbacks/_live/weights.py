@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Set
 from dataclasses import dataclass, field
 
+from ckpt_callbacks._compat.pytorch.ddp import Replicas
 from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._core.model.tensors import TensorInfo
-from ckpt_callbacks._live.clock import Clock
-from ckpt_callbacks._live.host import Host
-from ckpt_callbacks._live.inventory import Inventory
+from ckpt_callbacks._live.distributed.merge import Reducer
+from ckpt_callbacks._live.framework import Framework
 from ckpt_callbacks._live.ledger import Ledger
+from ckpt_callbacks._live.model.index import ModelIndex
 from ckpt_callbacks._live.observer import Observer
-from ckpt_callbacks._live.options import Options
-from ckpt_callbacks._live.reduction import Reducer
-from ckpt_callbacks._live.replicas import Replicas
+from ckpt_callbacks._live.options import MonitorOptions
 from ckpt_callbacks._live.reporting import Reporter
-from ckpt_callbacks._live.schedule import OVERDUE_TO_JUDGE
+from ckpt_callbacks._live.steps.counter import StepCounter
+from ckpt_callbacks._live.steps.schedule import OVERDUE_TO_JUDGE
 from ckpt_callbacks._outputs.report import Report
 from ckpt_callbacks._rules.evidence import Forward, Gradient, RunEvidence, Said
 from ckpt_callbacks._rules.live import awaits_stillness, diagnose, is_suspect, steps_to_next_verdict
@@ -32,16 +32,16 @@ class Verdict:
 class WeightCheck:
     def __init__(
         self,
-        host: Host,
-        options: Options,
-        inventory: Inventory,
-        clock: Clock,
+        framework: Framework,
+        options: MonitorOptions,
+        index: ModelIndex,
+        counter: StepCounter,
         replicas: Replicas,
         step: int,
     ) -> None:
-        self._host, self._clock = host, clock
-        self.observer = Observer(host, options, inventory, clock, replicas)
-        self.ledger = Ledger(options, managed=host.managed, resumed=step > 0)
+        self._framework, self._counter = framework, counter
+        self.observer = Observer(framework, options, index, counter, replicas)
+        self.ledger = Ledger(options, managed=framework.managed, resumed=step > 0)
         self._reporter = Reporter(options.categories)
         self.window_start = step
         self.infos: tuple[TensorInfo, ...] = ()  # of all ranks
@@ -61,7 +61,7 @@ class WeightCheck:
         if reducer is not None:
             sighting = reducer.combine(sighting, step)
         self.infos = sighting.infos
-        progress = self._host.progress()
+        progress = self._framework.progress()
         run = self.ledger.update(sighting, step=step, final=final, progress=progress, said=said)
         findings = diagnose(run)
         report = None
@@ -74,10 +74,10 @@ class WeightCheck:
         if run.stalled_batches and not run.new_steps and _updated_unseen(run):
             # A forward pass can write to weights too, while gradients pile up for a later step.
             is_proven = (
-                self._clock.overdue_batches >= OVERDUE_TO_JUDGE and not sighting.run.accumulates
+                self._counter.overdue_batches >= OVERDUE_TO_JUDGE and not sighting.run.accumulates
             )
             if is_proven or (not run.age and run.stalled_batches >= run.patience):
-                self._clock.count_batches(is_proven=is_proven)
+                self._counter.count_batches(is_proven=is_proven)
         if not final:
             self._follow(run, probe=not starting)
         return Verdict(findings, report, steps_to_next_verdict(run))

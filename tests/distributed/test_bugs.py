@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import distributed, nn
 
-from ckpt_callbacks._live import ranks
+from ckpt_callbacks._live.distributed import ranks
 from tests.distributed.launch import launch, quietly
 from tests.distributed.training import (
     LAYOUTS,

@@ -13,7 +13,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from ckpt_callbacks import ParamUpdateError
-from ckpt_callbacks._live import ranks
+from ckpt_callbacks._live.distributed import ranks
 from tests import events
 from tests.distributed.launch import ENVIRONMENT, LOOPBACK, TIMEOUT, quietly
 from tests.distributed.training import (

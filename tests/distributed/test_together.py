@@ -11,10 +11,11 @@ import torch
 from torch import distributed
 from torch.distributed.algorithms.join import Join
 
-from ckpt_callbacks._live import ranks, startup
+from ckpt_callbacks._live import startup
+from ckpt_callbacks._live.distributed import ranks
+from ckpt_callbacks._live.distributed.merge import Reducer
 from ckpt_callbacks._live.ledger import Ledger
 from ckpt_callbacks._live.observer import Observer
-from ckpt_callbacks._live.reduction import Reducer
 from ckpt_callbacks.torch import ParamUpdateMonitor
 from tests import events
 from tests.distributed.launch import launch, quietly

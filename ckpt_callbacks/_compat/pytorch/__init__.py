@@ -1,0 +1,1 @@
+"""torch's private APIs, by the part of torch that they belong to."""

@@ -1,0 +1,110 @@
+"""This rank's part of a parameter, under each way of sharding. Nothing here communicates."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckpt_callbacks._compat.instances import is_a
+from ckpt_callbacks._compat.pytorch.tensors import local_part
+from ckpt_callbacks._rules.evidence import Unread
+
+
+class Shard:
+    """An ordinary tensor, whole on this rank. Subclasses hold only a part."""
+
+    __slots__ = ("tensor",)
+
+    # Whether a sharding scheme decides which of its values each rank holds.
+    is_sharded = False
+    # Whether backward hooks on the tensor say something about this tensor alone.
+    reports_arrival = True
+    # Whether an engine keeps master weights and gradients out of the optimizer's sight.
+    under_engine = False
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor: Any = tensor  # the object that optimizers hold
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return () if nn.parameter.is_lazy(self.tensor) else tuple(self.tensor.shape)
+
+    @property
+    def engine_group(self) -> int | None:
+        """The parameter group in which an engine updates this rank's part."""
+        return None
+
+    @property
+    def unread(self) -> Unread:
+        if self.values() is not None:
+            return Unread.NOT
+        if nn.parameter.is_lazy(self.tensor):
+            return Unread.ELSEWHERE
+        return _obstacle(local_part(self.tensor)) or Unread.ELSEWHERE
+
+    def values(self) -> Tensor | None:
+        """None when they cannot be read: lazy, meta, offloaded, quantised or sparse."""
+        return None if nn.parameter.is_lazy(self.tensor) else plain_values(self.tensor)
+
+    def gradient(self) -> Tensor | None:
+        gradient: Tensor | None = self.tensor.grad
+        return gradient
+
+
+class _Distributed(Shard):
+    """FSDP2 and tensor parallelism."""
+
+    __slots__ = ()
+    is_sharded = True
+
+    def values(self) -> Tensor | None:
+        return plain_values(local_part(self.tensor))
+
+    def gradient(self) -> Tensor | None:
+        gradient = super().gradient()
+        return None if gradient is None else local_part(gradient)
+
+
+class Released(Shard):
+    """What is left of a shard once the monitor has let go of the model."""
+
+    __slots__ = ("is_sharded", "under_engine")
+    _NO_VALUES = torch.empty(0, device="meta")
+
+    def __init__(self, shard: Shard) -> None:
+        super().__init__(self._NO_VALUES)
+        self.is_sharded, self.under_engine = shard.is_sharded, shard.under_engine
+
+
+def shard_of(tensor: Tensor) -> Shard:
+    return _Distributed(tensor) if is_a(tensor, "DTensor") else Shard(tensor)
+
+
+def plain_values(tensor: Tensor) -> Tensor | None:
+    if (obstacle := _obstacle(tensor)) is Unread.SUBCLASS:
+        return None if (inner := _wrapped(tensor)) is None else plain_values(inner)
+    if obstacle:
+        return None
+    plain = tensor.detach()
+    return plain if type(plain) is Tensor else plain.as_subclass(Tensor)
+
+
+def _obstacle(tensor: Tensor) -> Unread:
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return Unread.SUBCLASS
+    if tensor.is_quantized or tensor.is_nested or tensor.layout != torch.strided:
+        return Unread.LAYOUT
+    # An offloading hook frees the storage and leaves the shape.
+    if tensor.is_meta or (tensor.numel() and not tensor.untyped_storage().nbytes()):
+        return Unread.ELSEWHERE
+    return Unread.NOT
+
+
+def _wrapped(tensor: Any) -> Tensor | None:
+    """The real weight inside a subclass that only changes how it is used, as float8 training's."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    inner = (value for name in names if isinstance(value := getattr(tensor, name), Tensor))
+    alike = [each for each in inner if (each.shape, each.dtype) == (tensor.shape, tensor.dtype)]
+    return alike[0] if len(alike) == 1 else None

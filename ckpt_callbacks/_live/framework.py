@@ -1,0 +1,78 @@
+"""What an adapter tells the monitor about its framework."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ckpt_callbacks._compat.optimizers import innermost
+from ckpt_callbacks._outputs.sinks import Log
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+
+Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
+Optimizers = Optimizer | Sequence[Optimizer] | Mapping[Any, Optimizer] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Framework:
+    models: Mapping[str, nn.Module]  # by the prefix of their tensors' names
+    optimizers: list[Optimizer]  # the monitor takes them out
+
+    # The framework's loggers by name, its TensorBoard writer included. Asked on the main rank only.
+    loggers: Callable[[], Iterable[tuple[str, Log]]] = tuple
+    writer: Callable[[], SummaryWriter | None] = lambda: None  # asked on the main rank only
+    promised_log_dir: str | None = None  # where a writer that the user has yet to start will write
+    nickname: str = ""  # tells this monitor's curves from those of another in the same run
+    output_dir: str | None = "."  # None when the framework has been told to write nothing
+    checkpoint_dirs: Sequence[str] = ()  # looked at after each save that is announced
+    project_dir: str | None = None  # where the user may save without any announcement
+    announces_saves: bool = False
+
+    first_step: int = 0  # where a resumed run starts, when there is no saved monitor state
+    resumed_from: str | None = None
+    may_load_later: bool = False  # weights may be loaded between the start and the first step
+    progress: Callable[[], float | None] = lambda: None
+    autocast_dtype: torch.dtype | None = None
+    may_skip_unseen: bool = False  # a gradient scaler may skip steps without the adapter knowing
+    hand_written: bool = False  # nothing is known of how the loop accumulates
+    declares_accumulation: bool = False
+    managed: bool = False  # a fine-tuning callback decides what joins the optimizer
+    wrappers: Sequence[nn.Module] = ()  # such as DDP, where ``models`` are what they wrap
+
+
+def named_models(model: Models | None) -> dict[str, nn.Module]:
+    """Several models are told apart by their keys, or by their places in the list."""
+    if model is None:
+        raise TypeError(
+            "This ParamUpdateMonitor is for your own loop, and needs the model and the optimizer. "
+            "For a Trainer, import it from ckpt_callbacks.lightning or ckpt_callbacks.transformers."
+        )
+    if isinstance(model, Mapping):
+        models = {str(key): value for key, value in model.items()}
+    elif isinstance(model, list | tuple):
+        models = {str(index) if len(model) > 1 else "": value for index, value in enumerate(model)}
+    else:
+        models = {"": model}  # type: ignore[dict-item]
+    wrong = [type(value).__name__ for value in models.values() if not isinstance(value, nn.Module)]
+    if wrong or not models:
+        found = wrong[0] if wrong else "an empty collection"
+        raise TypeError(f"model must be an nn.Module, or a list or dict of them, not {found}")
+    return models
+
+
+def listed_optimizers(optimizer: Optimizers) -> list[Optimizer]:
+    if optimizer is None:
+        return []
+    if isinstance(optimizer, Mapping):
+        return [innermost(value) for value in optimizer.values()]
+    return [
+        innermost(value)
+        for value in (optimizer if isinstance(optimizer, list | tuple) else [optimizer])
+    ]

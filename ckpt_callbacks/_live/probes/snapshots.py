@@ -1,0 +1,177 @@
+"""What tensors held at the last logged check: exact copies within a budget, then fingerprints."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ckpt_callbacks._core.figures import Total, Totals, extrapolate
+from ckpt_callbacks._diff.fingerprint import Fingerprint, fingerprint
+from ckpt_callbacks._diff.measure import measure
+from ckpt_callbacks._live.model.index import TensorEntry
+
+_MIB = 1 << 20
+# Copies stay on an accelerator only while each is small and all of them together are too.
+_SMALL_BYTES, _DEVICE_BYTES = _MIB, 64 * _MIB
+# Samples come on top of the budget, so they share a fixed allowance.
+_SAMPLE_BYTES, _MOST_SAMPLED, _LEAST_SAMPLED = 8 * _MIB, 4096, 16
+_GOLDEN_RATIO = 0.6180339887
+_MOVEMENT = [Total.DIFFERENT, Total.ABS_DELTA, Total.SQUARED_DELTA, Total.DELTA_DOT_BEFORE]
+
+
+class Change(NamedTuple):
+    moved: bool  # since the previous check
+    totals: Totals | None  # since the previous logged check; None for a guarded tensor
+    exact: bool
+    reverted: bool = False  # its last step was undone afterwards
+
+
+@dataclass(slots=True)
+class _Snapshot:
+    layout: tuple[object, ...]
+    kept: Tensor | None  # every value, a sample of them, or nothing for a guarded tensor
+    cost: int = 0  # in bytes of the budget
+    baseline: Fingerprint | None = None  # None for an exact copy
+    latest: object = None  # changes whenever the tensor does
+
+
+class Snapshots:
+    def __init__(self, budget: float, threshold: float) -> None:
+        self._budget, self._threshold = budget, threshold
+        self._snapshots: dict[TensorEntry, _Snapshot] = {}
+        self.ran_out_of_memory = False
+
+    def check(
+        self, values: Mapping[TensorEntry, Tensor], guarded: Set[TensorEntry], refresh: bool
+    ) -> dict[TensorEntry, Change]:
+        """Measure the tensors that have a snapshot, and take one of those that do not.
+
+        Of a ``guarded`` tensor only a fingerprint is kept. ``refresh`` starts a new window.
+        """
+        layouts = {e: (t.numel(), t.dtype, t.device) for e, t in values.items()}
+        self._snapshots = {e: s for e, s in self._snapshots.items() if s.layout == layouts.get(e)}
+        try:
+            readings = self._read(values, refresh)
+            # Frozen or unfrozen since: whether it moved still counts, but it needs a new snapshot.
+            for entry in readings:
+                if (self._snapshots[entry].kept is None) != (entry in guarded):
+                    readings[entry] = readings[entry]._replace(totals=None, exact=True)
+                    del self._snapshots[entry]
+            self._take(
+                {e: t for e, t in values.items() if e not in self._snapshots}, layouts, guarded
+            )
+        except torch.OutOfMemoryError:
+            # Give the memory back to training. The next check starts again, with fingerprints.
+            self._snapshots, self._budget, self.ran_out_of_memory = {}, 0, True
+            return {}
+        return readings
+
+    def hand_over(self, replaced: Set[TensorEntry], entries: Set[TensorEntry]) -> None:
+        """A tensor that has taken another's name is held against that one's snapshot."""
+        by_name = {old.info.name: self._snapshots[old] for old in replaced if old in self}
+        for entry in entries if by_name else ():
+            if entry.info.name in by_name:
+                self._snapshots[entry] = by_name[entry.info.name]
+
+    def clear(self) -> None:
+        self._snapshots = {}
+
+    def __contains__(self, entry: TensorEntry) -> bool:
+        return entry in self._snapshots
+
+    def _read(
+        self, values: Mapping[TensorEntry, Tensor], refresh: bool
+    ) -> dict[TensorEntry, Change]:
+        kept = {entry: s.kept for entry, s in self._snapshots.items() if s.kept is not None}
+        hashed = [entry for entry, s in self._snapshots.items() if s.baseline is not None]
+        prints = dict(zip(hashed, fingerprint([values[entry] for entry in hashed]), strict=True))
+        pairs = [
+            (before, _sample(values[entry], before.numel()) if entry in prints else values[entry])
+            for entry, before in kept.items()
+        ]
+        totals = measure(pairs, self._threshold, refresh=refresh)
+        rows = dict(zip(kept, totals, strict=True))
+        movements = dict(zip(kept, totals[:, _MOVEMENT].tolist(), strict=True))
+        readings = {}
+        for entry, snapshot in self._snapshots.items():
+            row, now = rows.get(entry), prints.get(entry)
+            if now is None or snapshot.baseline is None:
+                # Unlogged checks leave the copy alone, so movement shows as a change in the totals.
+                latest = movements[entry] if movements[entry][0] else None
+                readings[entry] = Change(latest != snapshot.latest, row, exact=True)
+                snapshot.latest = None if refresh else latest
+                continue
+            if row is not None:
+                row = extrapolate(
+                    row,
+                    values[entry].numel(),
+                    changed=now != snapshot.baseline,
+                    nonfinite_before=snapshot.baseline.nonfinite,
+                    nonfinite_after=now.nonfinite,
+                    threshold=self._threshold,
+                )
+            readings[entry] = Change(now != snapshot.latest, row, exact=False)
+            snapshot.latest, snapshot.baseline = now, now if refresh else snapshot.baseline
+        return readings
+
+    def _take(
+        self,
+        values: Mapping[TensorEntry, Tensor],
+        layouts: Mapping[TensorEntry, tuple[object, ...]],
+        guarded: Set[TensorEntry],
+    ) -> None:
+        if not values:
+            return
+        copies = [s for s in self._snapshots.values() if s.kept is not None and s.baseline is None]
+        room = self._budget - sum(s.cost for s in copies)
+        device_room = _DEVICE_BYTES - sum(
+            s.cost for s in copies if s.kept is not None and not s.kept.is_cpu
+        )
+        hashed = []
+        for entry in sorted(values, key=lambda entry: values[entry].nbytes):
+            tensor = values[entry]
+            on_device = tensor.is_cpu or tensor.nbytes <= min(_SMALL_BYTES, device_room)
+            # Pinned memory is handed out in powers of two.
+            pinned = tensor.is_cuda and not on_device
+            cost = 1 << (tensor.nbytes - 1).bit_length() if pinned else tensor.nbytes
+            copy = (
+                None if entry in guarded or cost > room else self._copy(tensor, on_device, pinned)
+            )
+            if copy is None:
+                hashed.append(entry)
+                continue
+            self._snapshots[entry] = _Snapshot(layouts[entry], copy, cost)
+            room -= cost
+            device_room -= 0 if copy.is_cpu else cost
+        size = max(_LEAST_SAMPLED, min(_MOST_SAMPLED, _SAMPLE_BYTES // (4 * len(hashed) or 1)))
+        for entry, baseline in zip(hashed, fingerprint([values[e] for e in hashed]), strict=True):
+            sample = None if entry in guarded else _sample(values[entry], size)
+            self._snapshots[entry] = _Snapshot(layouts[entry], sample, 0, baseline, baseline)
+
+    def _copy(self, tensor: Tensor, on_device: bool, pinned: bool) -> Tensor | None:
+        device = tensor.device if on_device else "cpu"
+        try:
+            copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=device, pin_memory=pinned)
+        except RuntimeError:  # host allocators have no exception class of their own
+            self.ran_out_of_memory = True
+            return None
+        return copy.copy_(tensor, non_blocking=pinned)
+
+
+def _sample(tensor: Tensor, size: int) -> Tensor:
+    """The same evenly spread values every time, with no random numbers and no stored indices."""
+    count = tensor.numel()
+    stride = int(count * _GOLDEN_RATIO) | 1
+    while count and math.gcd(stride, count) > 1:
+        stride += 2
+    indices = torch.arange(0, min(size, count) * stride, stride, device=tensor.device) % max(
+        count, 1
+    )
+    if tensor.is_contiguous():
+        return tensor.view(-1).index_select(0, indices)
+    return tensor.take(indices)

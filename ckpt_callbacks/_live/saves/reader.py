@@ -1,0 +1,154 @@
+"""Read each new save: verify it against the live model, or diff it against the one before."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from torch import Tensor
+
+from ckpt_callbacks._checkpoints import open_checkpoint
+from ckpt_callbacks._checkpoints.models import ALL_MODELS
+from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._live.framework import Framework
+from ckpt_callbacks._live.model.index import ModelIndex
+from ckpt_callbacks._live.options import MonitorOptions
+from ckpt_callbacks._live.publisher import Publisher
+from ckpt_callbacks._live.saves.finder import Arrival, SaveFinder
+from ckpt_callbacks._live.saves.samples import SavePoint
+from ckpt_callbacks._live.saves.series import SavedSeries
+from ckpt_callbacks._live.saves.verify import SaveVerifier
+from ckpt_callbacks._live.steps.counter import StepCounter
+
+
+def _unless_too_wide(folder: str | None) -> str | None:
+    """The working directory holds data sets and other runs, and takes long to list."""
+    return None if folder is None or Path.cwd().is_relative_to(Path(folder).resolve()) else folder
+
+
+class SaveReader:
+    """Lives on the main rank only. Its findings wait in ``pending`` until all ranks can act."""
+
+    def __init__(
+        self,
+        framework: Framework,
+        options: MonitorOptions,
+        index: ModelIndex,
+        counter: StepCounter,
+        publisher: Publisher,
+        learned: Callable[[], Collection[str]],
+        position: Callable[[], tuple[int, int]],  # the step, and its number in the plots
+    ) -> None:
+        self._options, self._index, self._publisher = options, index, publisher
+        self._learned, self._position = learned, position
+        self._is_dry_run = framework.output_dir is None
+        self._in_memory = options.source == "memory"
+        self._series = None if self._in_memory else SavedSeries(options, counter, publisher.warn)
+        polled = options.checkpoint_dir or _unless_too_wide(framework.project_dir)
+        self._polls = polled is not None
+        self._finder = SaveFinder(
+            [polled] if polled else framework.checkpoint_dirs,
+            polls=self._polls,
+            key=ALL_MODELS if len(index.prefixes) > 1 and not self._in_memory else None,
+            keep_repeats=self._in_memory,  # one model may be spread over several files
+        )
+        self._verifier = SaveVerifier(index)
+        self._last_samples: Mapping[str, Tensor] = {}
+        # No save that has yet to be found can hold anything older than this.
+        self._floor = self._now()
+        self.announced = self._follows_announced = False
+        self.pending: list[Finding] = []
+
+    def after_loading(self) -> None:
+        """The weights have been replaced, and not by training. This runs inside a step."""
+        self._floor = self._now(may_wait=False)
+        self._verifier.note_untrained(self._floor.samples)
+
+    def announce(self, path: str) -> None:
+        """The weights as they are now are being saved to ``path``."""
+        point = self._now()
+        self._finder.expect(path, point)
+        self.announced = True
+        if not self._polls:
+            self._floor = point
+
+    def has_news(self) -> bool:
+        return self.announced or self._finder.has_news()
+
+    def at_check(self) -> dict[str, int]:
+        # A file that is overwritten, or is remote, changes nothing that has_news() looks at.
+        unannounced = self.collect() if self._polls or self._finder.is_waiting else {}
+        if self._polls:
+            self._floor = self._now()
+        return unannounced
+
+    def collect(self, *, final: bool = False) -> dict[str, int]:
+        """Returns the paths of the saves that nobody announced, with their steps."""
+        self.announced, (step, label) = False, self._position()
+        floor = replace(self._floor, step=step, label=label) if self._polls else self._floor
+        arrivals = self._finder.collect(floor)
+        with ExitStack() as stack:
+            diffed = self._to_diff(arrivals)
+            for arrival in arrivals:
+                if not any(arrival is taken for taken in diffed):
+                    stack.enter_context(arrival.checkpoint)
+            self.queue(self._verifier.check(arrivals))
+        if self._series is not None:
+            self._diff_all(self._series, diffed, final)
+        saves = (a.checkpoint for a in arrivals if not a.announced and a.checkpoint.tensors)
+        return {save.path: step if save.step is None else save.step for save in saves}
+
+    def _diff_all(self, series: SavedSeries, diffed: list[Arrival], final: bool) -> None:
+        # A failure may be a save still under way, until another has overtaken it.
+        while (diffed or final) and self._finder.failures:
+            series.skip(self._finder.failures.pop(0))
+        for arrival in diffed:
+            self._diff(series, arrival)
+        if final and not self._is_dry_run:
+            series.finish()
+
+    def check_path(self, path: str) -> list[Finding]:
+        """Verify a save at the user's request. One that cannot be read is an error."""
+        with open_checkpoint(path, allow_empty=True) as checkpoint:
+            return self._verifier.check([Arrival(checkpoint, self._now(), announced=True)])
+
+    def close(self) -> None:
+        """Announced saves can still be verified afterwards."""
+        self._finder.close()
+        series, self._series = self._series, None
+        if series is not None:
+            series.close()
+        self._last_samples = self._now().samples  # for when the model has been freed
+
+    def _now(self, may_wait: bool = True) -> SavePoint:
+        (step, label), learned = self._position(), self._learned()
+        samples = self._verifier.sample(learned, may_wait) if self._in_memory else {}
+        return SavePoint(step, label, learned, samples or self._last_samples, sampled_step=step)
+
+    def _to_diff(self, arrivals: list[Arrival]) -> list[Arrival]:
+        if self._series is None:
+            return []
+        held = [a for a in arrivals if any(t.numel for t in a.checkpoint.tensors.values())]
+        if (folder := self._options.checkpoint_dir) is not None:
+            inside = Path(folder).resolve()
+            held = [a for a in held if Path(a.checkpoint.path).resolve().is_relative_to(inside)]
+        # A folder may be shared with other runs, so the framework's word comes first.
+        self._follows_announced |= any(arrival.announced for arrival in held)
+        return [arrival for arrival in held if arrival.announced or not self._follows_announced]
+
+    def _diff(self, series: SavedSeries, arrival: Arrival) -> None:
+        step, label = arrival.point.step, arrival.point.label
+        if self._polls and not arrival.announced and arrival.checkpoint.step is not None:
+            step = label = arrival.checkpoint.step  # by the user's own count
+        if (report := series.add(arrival.checkpoint, step)) is not None:
+            self._publisher.keep(report)
+            self._publisher.log(report, label)
+            self.queue([replace(finding, step=step) for finding in report.findings])
+
+    def queue(self, findings: list[Finding]) -> None:
+        for finding in findings:
+            if self._publisher.is_new(finding):
+                self.pending.append(finding)
+                self._publisher.remember([finding])

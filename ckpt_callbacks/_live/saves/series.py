@@ -1,0 +1,99 @@
+"""``source="checkpoints"``: diff each new checkpoint against the one before."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from ckpt_callbacks._checkpoints import Checkpoint, open_checkpoint
+from ckpt_callbacks._compare import Series
+from ckpt_callbacks._core.patterns import Pattern, Patterns
+from ckpt_callbacks._errors import CheckpointError
+from ckpt_callbacks._live.options import MonitorOptions
+from ckpt_callbacks._live.steps.counter import StepCounter
+from ckpt_callbacks._live.steps.optimizers import groups_of
+from ckpt_callbacks._outputs.report import Report
+from ckpt_callbacks._rules.declarations import EXPECTED_FROZEN
+from ckpt_callbacks._rules.weights import NON_FINITE
+
+# Where Lightning's WeightAveraging moves the weights that train. The average may not have started.
+_TRAINED_KEY = "current_model_state"
+
+
+class SavedSeries:
+    def __init__(
+        self, options: MonitorOptions, counter: StepCounter, warn: Callable[[str], None]
+    ) -> None:
+        self._options, self._counter, self._warn = options, counter, warn
+        self._series: Series | None = None
+        self._has_compared = False
+        self._skipped: set[str] = set()
+
+    def add(self, checkpoint: Checkpoint, step: int) -> Report | None:
+        """Take over a checkpoint. The first gives no report, nor one too soon after the last."""
+        try:
+            if _TRAINED_KEY in checkpoint.other_keys:
+                with checkpoint as averaged:
+                    checkpoint = open_checkpoint(averaged.path, key=_TRAINED_KEY)
+            checkpoint.step = step
+            self._series = self._series or self._start(checkpoint)
+            report = self._series.add(checkpoint)
+        except CheckpointError as error:
+            self.skip(error)
+            return None
+        if report is None:
+            return None
+        self._has_compared = True
+        return _excused(report) if self._held_at_zero() else report
+
+    def skip(self, error: CheckpointError) -> None:
+        if (cause := str(error).partition(": ")[2]) not in self._skipped:
+            self._skipped.add(cause)
+            self._warn(f"ParamUpdateMonitor skips a checkpoint: {error}")
+
+    def finish(self) -> None:
+        if not self._has_compared:
+            self._warn(
+                'ParamUpdateMonitor(source="checkpoints") compared nothing: it needs two '
+                f"checkpoints at least every_n_steps={self._options.every_n_steps} steps apart, "
+                "and a save must not overwrite the one before in place."
+            )
+
+    def close(self) -> None:
+        if self._series is not None:
+            self._series.close()
+
+    def _start(self, first: Checkpoint) -> Series:
+        options = self._options
+        return Series(
+            min_steps=options.every_n_steps,
+            threshold=options.threshold,
+            categories=options.categories,
+            ignore=options.ignore,
+            expect_update=self._present("expect_update", options.expect_update, first),
+            expect_frozen=self._present("expect_frozen", options.expect_frozen, first),
+        )
+
+    def _present(self, option: str, patterns: Patterns, first: Checkpoint) -> list[Pattern]:
+        """The patterns fit the model, but a file may rightly hold only a part of it."""
+        present = [p for p in patterns.given if any(map(Patterns(p).matches, first.tensors))]
+        if absent := [pattern for pattern in patterns.given if pattern not in present]:
+            self._warn(f"Not checked: no name in the checkpoints matches {option}={absent}.")
+        return present
+
+    def _held_at_zero(self) -> bool:
+        self._counter.settle()
+        groups = [group for tracked in self._counter.optimizers for group in groups_of(tracked)]
+        return self._counter.zero_rate_steps > 0 and any(group.scheduled for group in groups)
+
+
+def _excused(report: Report) -> Report:
+    """Files cannot show that a schedule holds the rate at 0, but the run can."""
+    findings = [
+        replace(finding, severity="warning")
+        if finding.severity == "error"
+        and finding.rule not in (NON_FINITE.name, EXPECTED_FROZEN.name)
+        else finding
+        for finding in report.findings
+    ]
+    return replace(report, findings=findings)

@@ -1,0 +1,238 @@
+"""Count real steps, under accumulation, gradient scaling and any number of optimizers."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ckpt_callbacks._diff.scalars import to_floats
+from ckpt_callbacks._live.framework import Framework
+from ckpt_callbacks._live.steps import step_hooks
+from ckpt_callbacks._live.steps.optimizers import TrackedOptimizer
+from ckpt_callbacks._live.steps.scalers import ScalerSkipDetector
+from ckpt_callbacks._live.steps.skips import SkipDetector
+
+_MOST_GROUPS = 1024
+
+
+class BatchOutcome(Enum):
+    """What the framework knows of a batch. Optimizer hooks have the last word."""
+
+    UNKNOWN = auto()
+    ACCUMULATED = auto()
+    STEPPED = auto()
+    STEPPED_OR_SKIPPED = auto()  # a gradient scaler decided
+
+
+class _Step(NamedTuple):
+    rates: list[Any]
+    found_inf: Tensor | None  # fused optimizers step even on overflow, and do nothing
+
+
+class StepCounter:
+    def __init__(self, framework: Framework, between_ranks: bool) -> None:
+        self._models = list(framework.models.values())
+        self._optimizers = weakref.WeakKeyDictionary(
+            {o: TrackedOptimizer(o) for o in framework.optimizers}
+        )
+        framework.optimizers.clear()  # an optimizer that the user drops must be freed
+        self._unrelated: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        # Optimizers that do the work of a known one whose own step() fires no hook.
+        self._inner: weakref.WeakKeyDictionary[Optimizer, TrackedOptimizer] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._stepping = 0
+        self._batch: dict[TrackedOptimizer, _Step] = {}
+        # The steps since the last settle(). None is a skip; an empty one had no known optimizer.
+        self._unsettled: list[dict[TrackedOptimizer, _Step] | None] = []
+        self.fault: Exception | None = None
+        self.on_step: Callable[[], None] = lambda: None  # before the weights change
+        self.on_gradients: Callable[[TrackedOptimizer], None] = lambda tracked: None
+        self.on_step_without_batch: Callable[[], None] | None = None
+        self.before_first_step: Callable[[], None] | None = None
+        self.counts_batches = not self._optimizers  # weights are updated by hand
+        # They are updated unseen, and their gradients stay, as in a CUDA graph.
+        self.replays = self._may_replay = False
+        self.batches = self._usual_stall = self._late_steps = 0
+        self.real_steps = self.skipped_steps = self.zero_rate_steps = self.stalled_batches = 0
+        self._skips: SkipDetector | ScalerSkipDetector | None = None
+        if framework.may_skip_unseen:
+            self._skips = ScalerSkipDetector() if between_ranks else SkipDetector(self._models)
+
+    def start(self) -> None:
+        step_hooks.subscribe(self)
+        if self._skips:
+            self._skips.watch_all()
+
+    @property
+    def optimizers(self) -> list[TrackedOptimizer]:
+        """The one that stepped last comes last."""
+        return sorted(self._optimizers.values(), key=lambda tracked: tracked.last_real_step)
+
+    @property
+    def overdue_batches(self) -> int:
+        """The batches without a step beyond what accumulation has explained before."""
+        return max(0, self.stalled_batches - self._usual_stall)
+
+    def count_batches(self, *, is_proven: bool) -> None:
+        """From now on each batch is a step. If that ``is_proven``, so were the stalled ones."""
+        self.counts_batches, self._may_replay = True, is_proven
+        if is_proven:
+            self._late_steps, self.stalled_batches = self.stalled_batches, 0
+
+    def tick(self, batch: BatchOutcome) -> int:
+        """End a batch, and return how many steps it adds."""
+        if self.fault is not None:
+            raise self.fault
+        if self.before_first_step is not None:
+            self._begin()
+        self.batches += 1
+        if self._stepping:  # a step raised, and the user's loop went on
+            self._stepping = 0
+            for tracked in self._optimizers.values():
+                tracked.depth = 0
+        stepped = bool(self._batch) or batch is BatchOutcome.STEPPED
+        stepped |= self.counts_batches and batch is not BatchOutcome.ACCUMULATED
+        if stepped:
+            skips = self._skips.after_step() if self._skips else 0
+        elif batch is BatchOutcome.UNKNOWN:
+            skips = self._skips.after_no_step() if self._skips else 0
+        else:
+            skips = int(batch is BatchOutcome.STEPPED_OR_SKIPPED)
+        if skips:
+            self._unsettled += [None] * skips
+            self.skipped_steps += skips
+        if stepped and self.counts_batches and self._may_replay:
+            self._look_after_replay()
+        if stepped:
+            self._unsettled.append(self._batch)
+            self._batch = {}
+            self._usual_stall = max(self._usual_stall, self.stalled_batches)
+        late, self._late_steps = self._late_steps, 0
+        self._unsettled += [{}] * late
+        if stepped or skips:
+            self.stalled_batches = 0
+        elif batch is BatchOutcome.UNKNOWN:
+            self.stalled_batches += 1
+        return stepped + skips + late
+
+    def settle(self) -> int:
+        """Read what the steps since the last call left on the device. Returns the real ones."""
+        unsettled, self._unsettled = self._unsettled, []
+        self._unrelated.clear()
+        steps = [step for batch in unsettled for step in (batch or {}).values()]
+        numbers = iter(to_floats([x for step in steps for x in (step.found_inf, *step.rates)]))
+        before = self.real_steps
+        for tracked in self._optimizers.values():
+            for history in tracked.histories.values():
+                history.positive_steps = 0
+        self.skipped_steps -= unsettled.count(None)
+        for batch in unsettled:
+            self._settle_batch(batch, numbers)
+        return self.real_steps - before
+
+    def close(self) -> None:
+        step_hooks.unsubscribe(self)
+        skips, self._skips, self._models, self.fault = self._skips, None, [], None
+        self.on_step, self.on_gradients = lambda: None, lambda tracked: None
+        self.before_first_step = self.on_step_without_batch = None
+        self._optimizers.clear()
+        self._inner.clear()
+        self._batch, self._unsettled = {}, []
+        if skips:
+            skips.close()
+
+    def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
+        tracked = self._known(optimizer) or self._adopt(optimizer)
+        if tracked is None or (tracked in self._batch and optimizer in self._inner):
+            return
+        if self.before_first_step is not None:
+            self._begin()
+        tracked.depth += 1
+        if tracked.depth == 1:
+            self._stepping += 1
+            # A closure runs backward inside the step. Without one, the step may clear gradients.
+            tracked.has_closure = has_closure
+            if not has_closure:
+                self.on_step()
+                self.on_gradients(tracked)
+
+    def after_closure(self) -> None:
+        """For a framework that has a hook between a step's closure and its update."""
+        try:
+            self.on_step()
+        except Exception as error:
+            self.fault = error
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        if (tracked := self._known(optimizer)) is None or not tracked.depth:
+            return
+        tracked.depth -= 1
+        if tracked.depth:
+            return
+        self._stepping -= 1
+        tracked.keep_alive, self.counts_batches, self.replays = None, False, False
+        if tracked.has_closure:
+            self.on_gradients(tracked)
+        # An optimizer that sets its own rate has lr=None.
+        rates = [1.0 if (lr := group.get("lr")) is None else lr for group in tracked.groups]
+        if rates and isinstance(rates[0], Tensor):  # schedulers overwrite these in place
+            rates = [rate.clone() if isinstance(rate, Tensor) else rate for rate in rates]
+        if (earlier := self._batch.get(tracked)) is None:
+            self._batch[tracked] = _Step(rates, getattr(optimizer, "found_inf", None))
+        elif len(earlier.rates) < _MOST_GROUPS:
+            earlier.rates.extend(rates)  # DeepSpeed steps its groups one at a time
+        if self.on_step_without_batch:
+            self.on_step_without_batch()
+
+    def _begin(self) -> None:
+        callback, self.before_first_step = self.before_first_step, None
+        if callback is not None and not self.counts_batches:
+            callback()
+
+    def _look_after_replay(self) -> None:
+        optimizers = list(self._optimizers.values())
+        self.replays = any(p.grad is not None for each in optimizers for p in each.parameters())
+        for tracked in optimizers if self.replays else ():
+            self.on_gradients(tracked)
+
+    def _known(self, optimizer: Optimizer) -> TrackedOptimizer | None:
+        return self._optimizers.get(optimizer) or self._inner.get(optimizer)
+
+    def _adopt(self, optimizer: Optimizer) -> TrackedOptimizer | None:
+        # An optimizer that runs inside another's step is part of that one.
+        if self._stepping or optimizer in self._unrelated:
+            return None
+        tracked = TrackedOptimizer(optimizer)
+        ours = {id(parameter) for model in self._models for parameter in model.parameters()}
+        if not any(id(parameter) in ours for parameter in tracked.parameters()):
+            outer = next((s for s in self._optimizers.values() if s.includes(optimizer)), None)
+            if outer is None:
+                self._unrelated.add(optimizer)
+            else:
+                self._inner[optimizer] = outer
+            return outer
+        self._optimizers[optimizer] = tracked
+        return tracked
+
+    def _settle_batch(
+        self, batch: dict[TrackedOptimizer, _Step] | None, numbers: Iterator[float]
+    ) -> None:
+        real, any_rate = batch == {}, batch == {}
+        for tracked, step in (batch or {}).items():
+            overflowed, rates = next(numbers), [next(numbers) for _ in step.rates]
+            if overflowed:
+                continue
+            real, tracked.last_real_step = True, self.real_steps + 1
+            for index, rate in enumerate(rates[: len(tracked.groups)]):
+                tracked.histories[index].add(rate)
+            any_rate |= any(rates)
+        self.skipped_steps = 0 if real else self.skipped_steps + 1
+        if real:
+            self.real_steps += 1
+            self.zero_rate_steps = 0 if any_rate else self.zero_rate_steps + 1

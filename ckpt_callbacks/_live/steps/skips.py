@@ -1,0 +1,120 @@
+"""Tell a step that a gradient scaler skipped from a batch that only accumulated.
+
+Neither fires an optimizer hook. A skip is a gradient that was not finite and has since been
+cleared. Gradients are read only when a step is overdue, so a healthy run never waits for them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ckpt_callbacks._compat.pytorch.tensors import local_part
+from ckpt_callbacks._diff.scalars import largest_magnitudes, to_floats
+from ckpt_callbacks._live.steps.hooks import TensorHooks
+
+_SENTINEL_VALUES = 1 << 14
+# Without a skip for this many overdue batches, no scaler is at work.
+_MOST_LOOKS = 1024
+
+
+class SkipDetector:
+    def __init__(self, models: Sequence[nn.Module]) -> None:
+        self._models = models
+        self._hooks, self._clearing_hook = TensorHooks(), TensorHooks()
+        self._arrivals: dict[Tensor, Tensor] = {}  # in this batch: each gradient's sum
+        self._watching_all = False
+        self._gap = self._usual_gap = 0
+        self._poisoned = False
+        self._before_backward: Tensor | float | None = None
+
+    def watch_all(self) -> None:
+        self._hook(self._parameters(), watching_all=True)
+
+    def after_step(self) -> int:
+        """Call after a batch that stepped. Returns the skips that only now became visible."""
+        skips = self._cleared_since_last_batch() if self._poisoned else 0
+        if self._watching_all:
+            self._keep_one_sentinel()
+        if not skips:
+            self._usual_gap = max(self._usual_gap, self._gap)
+        self._gap = 0
+        self._arrivals.clear()
+        return skips
+
+    def after_no_step(self) -> int:
+        """Call after a batch that did not step. Returns how many steps were skipped."""
+        self._gap += 1
+        skips = self._look() if self._usual_gap < self._gap <= _MOST_LOOKS else 0
+        self._arrivals.clear()
+        if self._gap == _MOST_LOOKS:
+            self.close()
+        return skips
+
+    def close(self) -> None:
+        self._hook([], watching_all=False)
+        self._cleared_since_last_batch()
+
+    def _parameters(self) -> list[Tensor]:
+        return [
+            parameter
+            for model in self._models
+            for parameter in model.parameters()
+            if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
+        ]
+
+    def _look(self) -> int:
+        was_poisoned = self._poisoned
+        if skips := self._cleared_since_last_batch():
+            self._gap = 1  # this batch began the next step
+        holders = {p: local_part(p.grad) for p in self._parameters() if p.grad is not None}
+        sizes = to_floats(largest_magnitudes(list(holders.values())))
+        overflowed = any(map(math.isinf, to_floats(list(self._arrivals.values()))))
+        if poisoned := [p for p, size in zip(holders, sizes, strict=True) if math.isinf(size)]:
+            self._watch_for_clearing(poisoned[0])
+        elif overflowed or (was_poisoned and not skips):
+            skips, self._gap = skips + 1, 0
+        if not self._watching_all and (skips or poisoned or not any(sizes)):
+            self.watch_all()
+        return skips
+
+    def _watch_for_clearing(self, parameter: Tensor) -> None:
+        """Loops that call zero_grad() first clear a skipped gradient in the next batch."""
+
+        def before_accumulating(_: Tensor) -> None:
+            if self._before_backward is None:
+                held = parameter.grad
+                self._before_backward = (
+                    0.0 if held is None else largest_magnitudes([local_part(held)])[0]
+                )
+
+        self._clearing_hook.add(parameter.register_hook, before_accumulating)
+        self._poisoned = True
+
+    def _cleared_since_last_batch(self) -> int:
+        seen, self._before_backward = self._before_backward, None
+        self._clearing_hook.clear()
+        self._poisoned = False
+        return int(seen is not None and math.isfinite(to_floats([seen])[0]))
+
+    def _keep_one_sentinel(self) -> None:
+        # An overflow spreads towards the input, where backward arrives last.
+        arrived = [parameter for parameter in reversed(self._arrivals) if parameter.requires_grad]
+        small = [parameter for parameter in arrived if parameter.numel() <= _SENTINEL_VALUES]
+        self._hook(small[:1] or sorted(arrived, key=Tensor.numel)[:1], watching_all=False)
+
+    def _hook(self, parameters: Sequence[Tensor], watching_all: bool) -> None:
+        self._hooks.clear()
+        for parameter in parameters:
+            self._hooks.add(parameter.register_post_accumulate_grad_hook, self._arrived)
+        self._watching_all = watching_all
+
+    def _arrived(self, parameter: Tensor) -> None:
+        if (gradient := parameter.grad) is not None:
+            values = local_part(gradient).data
+            # A sum in half precision would overflow on finite values.
+            wide = torch.float32 if values.itemsize < 4 else None
+            self._arrivals[parameter] = values.sum(dtype=wide).real

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
-if TYPE_CHECKING:
-    from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._core.text import printable
 
 
 class ParamUpdateError(RuntimeError):
@@ -26,6 +26,10 @@ class CheckpointError(Exception):
 
     __module__ = "ckpt_callbacks"
 
+    def __init__(self, *args: object, path: str = "") -> None:
+        super().__init__(*args)
+        self.path = path  # the file at fault, where it is just one
+
 
 class ParamUpdateWarning(UserWarning):
     """A finding below ``fail_on``, or a note that the monitor cannot do its whole job."""
@@ -43,3 +47,30 @@ def missing_extra(extra: str) -> ImportError:
         f"ckpt_callbacks.{extra} needs {extra}, which is not installed. "
         f'Install the extra: pip install "ckpt-callbacks[{extra}]"'
     )
+
+
+def _monitor_warning(text: str) -> None:
+    warn(f"ParamUpdateMonitor {text}")
+
+
+class Failsafe:
+    """Around an output. One that fails loses its own content and nothing else."""
+
+    def __init__(self, name: str, warn: Callable[[str], None] = _monitor_warning) -> None:
+        self._name, self._warn = name, warn
+        self._has_warned = False
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """A failure is reported once. The next write is tried, since a full disk may clear."""
+        try:
+            yield
+        except ParamUpdateWarning:  # one of ours, which the user has made an error
+            raise
+        except Exception as error:
+            self._report(f"cannot write to {self._name}", error)
+
+    def _report(self, what: str, error: Exception) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            self._warn(printable(f"{what}; the checks go on. {type(error).__name__}: {error}"))

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from ckpt_callbacks._compat.instances import is_a
+from ckpt_callbacks._compat.lightning import CheckpointHooks, plotted_step, real_optimizers
 from ckpt_callbacks._errors import missing_extra
 from ckpt_callbacks._live.adapter import AUTOCAST_DTYPES, Adapter
-from ckpt_callbacks._live.framework import Framework, listed_optimizers
+from ckpt_callbacks._live.framework import Framework, Logging, LoopTraits, Saving, listed_optimizers
 from ckpt_callbacks._live.misuse import NotForTransformers
 from ckpt_callbacks._live.state import SavedState, read_state
 from ckpt_callbacks._live.steps.counter import BatchOutcome
@@ -52,7 +52,6 @@ class ParamUpdateMonitor(Adapter, NotForTransformers, _Callback):
     """
 
     _state: SavedState | None = None  # from a checkpoint, or from the same Trainer's previous fit
-    _module_id = 0
     _number = 1  # among the Trainer's monitors of the same source
     _tried_to_step = _ran_backward = False
 
@@ -63,7 +62,9 @@ class ParamUpdateMonitor(Adapter, NotForTransformers, _Callback):
         return f"ParamUpdateMonitor[{self._options.source}{number}]"
 
     def state_dict(self) -> dict[str, Any]:
-        return (self._monitor.state() if self._monitor else self._state or SavedState()).to_dict()
+        return (
+            self._monitor.run.state() if self._monitor else self._state or SavedState()
+        ).to_dict()
 
     # A Trainer refuses callbacks that override this and share a key, before setup() can tell them
     # apart. It looks at what a method wraps, and stores the state either way.
@@ -73,31 +74,27 @@ class ParamUpdateMonitor(Adapter, NotForTransformers, _Callback):
         self._state = read_state(state_dict)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        alike = [m for m in _monitors(trainer) if m._options.source == self._options.source]
+        monitors = (each for each in trainer.callbacks if isinstance(each, ParamUpdateMonitor))
+        alike = [monitor for monitor in monitors if f"[{self._options.source}" in monitor.state_key]
         self._number = 1 + next((i for i, monitor in enumerate(alike) if monitor is self), 0)
         if stage != "fit":
             return
-        self._abort()
         if self._monitor is not None:
-            self._state, self._monitor = self._monitor.state(), None
-        if not (trainer.global_step or _plotted_step(trainer)):
+            self._state = self._monitor.run.state()
+        self._forget_run()
+        if not (trainer.global_step or plotted_step(trainer)):
             self._state = None  # a checkpoint's state is loaded after this hook
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         # Not before: precision, restored state and fine-tuning callbacks have all settled by now.
         if self._monitor is None:
             self._require_saves(bool(trainer.checkpoint_callbacks or trainer.fast_dev_run))
-            self._module_id = id(pl_module)
-            if getattr(trainer.save_checkpoint, "func", None) is not _save_checkpoint:
-                trainer.save_checkpoint = partial(
-                    _save_checkpoint, trainer, trainer.save_checkpoint
-                )
             resumes = self._state is not None and self._state.step > 0
             self._start(
                 _framework(trainer, pl_module, self._number), self._state if resumes else None
             )
         else:
-            self._monitor.collect_saves()
+            self._monitor.saves.collect()
         self._tried_to_step = self._ran_backward = False
 
     @uncompiled
@@ -107,8 +104,8 @@ class ParamUpdateMonitor(Adapter, NotForTransformers, _Callback):
     @uncompiled
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         self._tried_to_step = True
-        if self._monitor is not None and self._is_running:
-            self._monitor.counter.after_closure()
+        if self._monitor is not None:
+            self._monitor.run.counter.after_closure()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         if self._monitor is None:
@@ -121,7 +118,7 @@ class ParamUpdateMonitor(Adapter, NotForTransformers, _Callback):
             batch = BatchOutcome.UNKNOWN
         else:
             batch = BatchOutcome.ACCUMULATED
-        self._monitor.on_batch(batch, _plotted_step(trainer))
+        self._monitor.on_batch(batch, plotted_step(trainer))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._monitor is not None:
@@ -138,32 +135,6 @@ class ParamUpdateMonitor(Adapter, NotForTransformers, _Callback):
         # At each run's start, Lightning gives every callback these methods of the module.
         for name in ("log", "log_dict"):
             vars(self).pop(name, None)
-
-
-def _monitors(trainer: Any) -> list[ParamUpdateMonitor]:
-    return [callback for callback in trainer.callbacks if isinstance(callback, ParamUpdateMonitor)]
-
-
-def _save_checkpoint(
-    trainer: Any, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any
-) -> None:
-    """Stands in for ``trainer.save_checkpoint``, for this fit and the saves that follow it.
-
-    Callbacks are never told the path, and of a weights-only save they hear nothing.
-    """
-    monitors = [m for m in _monitors(trainer) if m._module_id == id(trainer.lightning_module)]
-    for monitor in monitors:
-        monitor._before_save(filepath, collective=True)
-    for monitor in monitors:
-        monitor._announce_save(filepath)
-    save(filepath, *args, **kwargs)
-    for monitor in monitors:
-        monitor._after_save(at_once=monitor._cannot_keep(filepath))
-
-
-def _plotted_step(trainer: Any) -> int:
-    """The number that ``self.log`` plots against. ``global_step`` counts each optimizer's steps."""
-    return int(getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step))
 
 
 def _has_scaler(trainer: Any) -> bool:
@@ -188,25 +159,28 @@ def _framework(trainer: Any, module: Any, number: int) -> Framework:
     boards = [logger for logger in trainer.loggers if is_a(logger, "TensorBoardLogger")]
     # A further monitor gets a TensorBoard run of its own, since the tags are the same.
     loggers = [logger for logger in trainer.loggers if number == 1 or logger not in boards]
-    savers = trainer.checkpoint_callbacks
+    savers = [saver for saver in trainer.checkpoint_callbacks if getattr(saver, "dirpath", None)]
     return Framework(
         models={"": module},
-        # Lightning stands in an optimizer with no groups when the module configures none.
-        optimizers=listed_optimizers(
-            [o for o in trainer.optimizers if not is_a(o, "_MockOptimizer")]
+        optimizers=listed_optimizers(real_optimizers(trainer)),
+        wrappers=[trainer.strategy.model],
+        traits=LoopTraits(
+            may_skip_unseen=not (module.automatic_optimization or _has_scaler(trainer)),
+            managed=any(is_a(callback, "BaseFinetuning") for callback in trainer.callbacks),
         ),
-        loggers=lambda: [(type(logger).__name__, partial(_log, logger)) for logger in loggers],
-        nickname=f"monitor-{number}" if number > 1 else "",
-        writer=lambda: boards[0].experiment if boards else None,
-        output_dir=None if trainer.fast_dev_run else str(trainer.default_root_dir),
-        checkpoint_dirs=[str(saver.dirpath) for saver in savers if getattr(saver, "dirpath", None)],
-        announces_saves=True,
+        logging=Logging(
+            loggers=lambda: [(type(logger).__name__, partial(_log, logger)) for logger in loggers],
+            writer=lambda: boards[0].experiment if boards else None,
+            nickname=f"monitor-{number}" if number > 1 else "",
+            output_dir=None if trainer.fast_dev_run else str(trainer.default_root_dir),
+        ),
+        saving=Saving(
+            CheckpointHooks.of(trainer),
+            checkpoint_dirs=[str(saver.dirpath) for saver in savers],
+            resumed_from=trainer.ckpt_path and str(trainer.ckpt_path),
+        ),
         # A checkpoint made within a batch is one short in the plotted step.
-        first_step=trainer.global_step if module.automatic_optimization else _plotted_step(trainer),
-        resumed_from=trainer.ckpt_path and str(trainer.ckpt_path),
+        first_step=trainer.global_step if module.automatic_optimization else plotted_step(trainer),
         progress=lambda: _progress(trainer),
         autocast_dtype=_AUTOCAST.get(str(trainer.precision)),
-        may_skip_unseen=not (module.automatic_optimization or _has_scaler(trainer)),
-        managed=any(is_a(callback, "BaseFinetuning") for callback in trainer.callbacks),
-        wrappers=[trainer.strategy.model],
     )

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ckpt_callbacks._live.adapter import LoopAdapter
 from ckpt_callbacks._live.framework import (
     Framework,
+    LoopTraits,
     Models,
     Optimizers,
     listed_optimizers,
     named_models,
 )
+from ckpt_callbacks._live.loop import LoopAdapter
 from ckpt_callbacks._live.options import OptionArguments
 
 if TYPE_CHECKING:
@@ -51,11 +52,7 @@ class ParamUpdateMonitor(LoopAdapter):
                 "ParamUpdateMonitor takes the model, the optimizer and keyword options. With an "
                 "Accelerator, use: from ckpt_callbacks.accelerate import ParamUpdateMonitor"
             )
-        framework = Framework(
-            models=named_models(model),
-            optimizers=listed_optimizers(optimizer),
-            may_load_later=True,
-            may_skip_unseen=True,
-            hand_written=True,
+        traits = LoopTraits(may_load_later=True, may_skip_unseen=True, hand_written=True)
+        self._start_loop(
+            Framework(named_models(model), listed_optimizers(optimizer), traits=traits)
         )
-        self._start_loop(framework)

@@ -56,6 +56,10 @@ class Checkpoint:
         self.notes = [printable(f"{path}: {note}") for note in choice.notes + self._left_out()]
         self._files = files
 
+    def renumber(self, step: int | None) -> None:
+        """For a caller that knows the step better than the file or its name does."""
+        self.step = step
+
     def verify_unchanged(self) -> None:
         """Raise CheckpointError if a file has been rewritten or lost since it was opened."""
         self._files.verify_unchanged()

@@ -19,7 +19,7 @@ class Taken:
         self._by_sample: dict[bytes | None, Saved] = {}
 
     def add(self, saved: Saved, sample: bytes | None) -> bool:
-        """DictLike a save, unless it repeats one. Returns whether it was new."""
+        """Record a save, unless it repeats one. Returns whether it was new."""
         twin = self._by_sample.get(sample) if sample else None
         if twin and twin.path != saved.path and (saved.may_be_copy or twin.may_be_copy):
             return False

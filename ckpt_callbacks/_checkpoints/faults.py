@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import PurePath
 
 from ckpt_callbacks._core.text import printable
 from ckpt_callbacks._errors import CheckpointError
@@ -27,7 +28,11 @@ class DeletedError(CheckpointError):
 def fault(path: str, cause: str, kind: type[CheckpointError] = CheckpointError) -> CheckpointError:
     if len(cause) > _LONGEST_CAUSE:
         cause = cause[:_LONGEST_CAUSE] + "..."
-    return kind(printable(f"{path}: {cause}"))
+    return kind(printable(f"{path}: {cause}"), path=path)
+
+
+def concerns(error: CheckpointError, checkpoint_path: str) -> bool:
+    return PurePath(error.path).is_relative_to(checkpoint_path)
 
 
 def over_limit(what: str, limit: int) -> FormatError:

@@ -2,32 +2,27 @@
 
 from __future__ import annotations
 
+from ckpt_callbacks._core.check import Check
 from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._core.repeats import Reported
 from ckpt_callbacks._outputs.events import EventFile
-from ckpt_callbacks._outputs.report import Report
-from ckpt_callbacks._outputs.tensorboard import Dashboard, report_scalars
-from ckpt_callbacks._outputs.terminal_history import cause
+from ckpt_callbacks._outputs.tensorboard import TensorBoardSink
 
 
 class Curves:
     def __init__(self, log_dir: str) -> None:
         try:
-            self._writer = EventFile(log_dir)
+            events = EventFile(log_dir)
         except OSError as error:
             raise OSError(
                 f"cannot write TensorBoard events to {log_dir}: {error.strerror}"
             ) from None
-        self._dashboard = Dashboard(self._writer)
-        self._findings: dict[tuple[str, ...], Finding] = {}
-        self._step = 0
+        self._sink, self._reported, self._step = TensorBoardSink(lambda: events), Reported(), 0
+        self._findings: list[Finding] = []
 
-    def add(self, report: Report) -> None:
-        self._step = self._step + 1 if report.step is None else report.step
-        for tag, value in report_scalars(report).items():
-            self._writer.add_scalar(tag, value, self._step)
-        self._dashboard.show_report(report, self._step)
-        for finding in report.findings:
-            self._findings.setdefault(cause(finding), finding)
+    def add(self, check: Check) -> None:
+        self._step = self._step + 1 if check.step is None else check.step
+        self._findings += self._reported.take_news(check.findings)
+        self._sink.write_check(check, self._step)
         if self._findings:
-            self._dashboard.show_findings(list(self._findings.values()), self._step)
-        self._writer.flush()
+            self._sink.write_findings(self._findings, self._step)

@@ -94,7 +94,7 @@ def _compare_all(folder: str, options: dict[str, Any]) -> tuple[list[Report], li
 
             try:
                 checkpoint = open_checkpoint(saved.path, key=options["key"])
-                checkpoint.step = saved.step  # The listing knows which folders are not steps.
+                checkpoint.renumber(saved.step)  # The listing knows which folders are not steps.
                 report = series.add(checkpoint, progress)
             except CheckpointError as error:
                 bar.clear()

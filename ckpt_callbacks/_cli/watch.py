@@ -17,7 +17,7 @@ import typer
 from ckpt_callbacks._cli import console
 from ckpt_callbacks._cli import options as flags
 from ckpt_callbacks._core.text import counted
-from ckpt_callbacks._errors import CheckpointError
+from ckpt_callbacks._errors import CheckpointError, Failsafe
 
 if TYPE_CHECKING:
     from ckpt_callbacks._checkpoints import Checkpoint
@@ -69,15 +69,14 @@ def watch(
     with console.refusing_bad_input(), _until_interrupted():
         options = flags.compare_options(context)
 
-        from ckpt_callbacks._outputs.sinks import Sink
-        from ckpt_callbacks._outputs.terminal_history import Log
+        from ckpt_callbacks._outputs.terminal_history import WatchLog
 
-        curves, log = None, Log(folder)
+        curves, log = None, WatchLog(folder)
         if log_dir is not None:
             from ckpt_callbacks._cli.curves import Curves
 
             curves = Curves(log_dir)
-        board, screen = Sink(f"{log_dir}", _warn), Sink("standard output", _warn)
+        board, screen = Failsafe(f"{log_dir}", _warn), Failsafe("standard output", _warn)
 
         def show(report: Report) -> bool:
             if as_json:

@@ -11,7 +11,8 @@ from ckpt_callbacks._compare.sides import stored_side
 from ckpt_callbacks._compare.streaming import Progress, count_nans, measure_pairs
 from ckpt_callbacks._core.contents import CheckpointContents, GroupContents, TensorContents
 from ckpt_callbacks._core.finding import apply_severity
-from ckpt_callbacks._rules.checkpoints import judge_single
+from ckpt_callbacks._rules.engine import Engine
+from ckpt_callbacks._rules.files.evidence import FileEvidence
 
 
 def inspect_checkpoint(
@@ -43,6 +44,7 @@ def inspect_checkpoint(
         )
         for name, tensor in figures.items()
     }
+    evidence = FileEvidence(tensors=figures, nans=nans, step=checkpoint.step)
     categories = _grouped(tensors.values(), lambda tensor: tensor.category)
     return CheckpointContents(
         path=checkpoint.path,
@@ -53,7 +55,7 @@ def inspect_checkpoint(
         dtypes=_grouped(tensors.values(), lambda tensor: tensor.dtype),
         categories={name: categories[name] for name in options.categories.order(categories)},
         tensors=tensors,
-        findings=apply_severity(judge_single(figures, nans, checkpoint.step), options.severity),
+        findings=apply_severity(Engine().judge(evidence), options.severity),
         notes=side.notes,
     )
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from torch import nn
 
-from ckpt_callbacks._compare.options import CategoriesLike, CompareOptions, PatternsLike
+from ckpt_callbacks._compare.options import CategoriesLike, CompareOptions, PatternsLike, Rules
 from ckpt_callbacks._compare.plan import Plan, inline
 from ckpt_callbacks._compare.sides import Side, Source, both_sides
 from ckpt_callbacks._compare.streaming import Pair, Progress, count_nans, measure_pairs
@@ -24,10 +25,11 @@ from ckpt_callbacks._core.figures import (
 from ckpt_callbacks._core.finding import apply_severity
 from ckpt_callbacks._core.model.kinds import kinds_of
 from ckpt_callbacks._core.text import printable
+from ckpt_callbacks._errors import warn
 from ckpt_callbacks._outputs.report import Report
-from ckpt_callbacks._rules.checkpoint_evidence import PairEvidence
-from ckpt_callbacks._rules.checkpoint_trend import Trend
-from ckpt_callbacks._rules.checkpoints import components, judge_pair
+from ckpt_callbacks._rules.engine import Engine
+from ckpt_callbacks._rules.files.evidence import PairEvidence
+from ckpt_callbacks._rules.files.trend import Trend
 
 
 def compare(
@@ -41,6 +43,7 @@ def compare(
     expect_frozen: PatternsLike = None,
     severity: Mapping[str, str] | None = None,
     key: str | None = None,
+    rules: Rules = None,
 ) -> Report:
     """Report which tensors changed between two sets of weights, and by how much.
 
@@ -57,6 +60,7 @@ def compare(
         expect_frozen: Patterns of tensors that must not have changed.
         severity: A level for each rule to override, as in ``{"few-updated": "off"}``.
         key: Which model to read from a checkpoint that holds several.
+        rules: Your own rules, made with ``ckpt_callbacks.rules.rule``.
 
     Raises:
         CheckpointError: A side cannot be read, or the two have no names in common.
@@ -74,8 +78,18 @@ def compare(
         expect_frozen=expect_frozen,
         severity=severity,
         key=key,
+        rules=rules,
     )
-    return compare_sources(before, after, options)
+    report, engine = (
+        compare_sources(before, after, options),
+        Engine(options.severity, options.rules),
+    )
+    own, failures = engine.judge_check(report)
+    engine.drop(failures, warn)
+    dropped = [f"Not checked: the rule {name!r}, which raised." for name in failures]
+    return replace(
+        report, findings=engine.levelled([*report.findings, *own]), notes=report.notes + dropped
+    )
 
 
 def compare_sources(
@@ -100,11 +114,10 @@ def compare_sides(
     evidence = _evidence(plan, figures, rows, options, new.step)
     old.verify_unchanged()
     new.verify_unchanged()
-    findings = judge_pair(evidence)
     if trend is not None:
         end = printable(new.label) if new.step is None else f"step {new.step:,}"
         steps = None if new.step is None or old.step is None else max(new.step - old.step, 0)
-        findings = trend.review(evidence, findings, end, steps)
+        evidence = trend.add(evidence, end, steps)
 
     tensors = dict(evidence.tensors)
     members: dict[str, list[str]] = {}
@@ -120,8 +133,12 @@ def compare_sides(
         tensors=tensors,
         only_before=list(plan.only_before),
         only_after=list(plan.only_after),
-        findings=apply_severity(findings, options.severity),
-        components=components(evidence),
+        findings=apply_severity(Engine().judge(evidence), options.severity),
+        components={
+            label: evidence.has_learned(names)
+            for label, names in {**evidence.critical, **evidence.expect_update}.items()
+            if names
+        },
         before=old.label,
         after=new.label,
         step_before=old.step,
@@ -154,10 +171,7 @@ def _evidence(
             if options.threshold and tensor.values
         },
         expect_update={str(p): list(filter(p.matches, names)) for p in options.expect_update},
-        critical={
-            part: [name for name in names if part in name.lower()]
-            for part in options.categories.critical
-        },
+        critical=options.categories.critical_names(names),
         expect_frozen=frozenset(filter(options.expect_frozen.matches, names)),
         threshold=options.threshold,
         step=step,

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from ckpt_callbacks._checkpoints import Checkpoint, links, open_checkpoint
-from ckpt_callbacks._checkpoints.faults import DeletedError
+from ckpt_callbacks._checkpoints.faults import DeletedError, concerns
 from ckpt_callbacks._checkpoints.steps import step_from_name
 from ckpt_callbacks._compare.options import CompareOptions
 from ckpt_callbacks._compare.pair import compare_sides
@@ -14,7 +14,7 @@ from ckpt_callbacks._compare.sides import stored_side
 from ckpt_callbacks._compare.streaming import Progress
 from ckpt_callbacks._errors import CheckpointError
 from ckpt_callbacks._outputs.report import Report
-from ckpt_callbacks._rules.checkpoint_trend import Trend
+from ckpt_callbacks._rules.files.trend import Trend
 
 
 class Series:
@@ -48,10 +48,10 @@ class Series:
             self._baseline = checkpoint
             return report
         except CheckpointError as error:
-            if _blames(error, baseline.path, checkpoint.path):
+            if concerns(error, baseline.path) or not concerns(error, checkpoint.path):
                 self._baseline = checkpoint
             if isinstance(error, DeletedError):
-                raise CheckpointError(f"{error}. {links.ADVICE}") from None
+                raise CheckpointError(f"{error}. {links.ADVICE}", path=error.path) from None
             raise
         finally:
             (baseline if self._baseline is checkpoint else checkpoint).close()
@@ -97,14 +97,9 @@ def _current(baseline: Checkpoint) -> Checkpoint:
         with suppress(CheckpointError):
             again = open_checkpoint(baseline.path, key=baseline.key)
             if again.stored_step == baseline.stored_step:
-                again.step = baseline.step
+                again.renumber(baseline.step)
                 baseline.close()
                 return again
             again.close()
         raise
     return baseline
-
-
-def _blames(error: CheckpointError, path: str, other: str) -> bool:
-    """Every such error names its file. One path may hold the other, as with ckpt-1 and ckpt-10."""
-    return path in (str(error).replace(other, "") if len(other) > len(path) else str(error))

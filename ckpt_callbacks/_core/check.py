@@ -2,11 +2,28 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import copy
+from collections.abc import Iterator, KeysView, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
 from ckpt_callbacks._core.dictlike import DictLike
 from ckpt_callbacks._core.figures import GroupFigures, TensorFigures
 from ckpt_callbacks._core.finding import Finding
+
+_Check = TypeVar("_Check", bound="Check")
+_Value = TypeVar("_Value")
+
+
+class ParameterState(NamedTuple):
+    """What a live run knows of a parameter, beyond how far it moved."""
+
+    trainable: bool = False
+    in_optimizer: bool | None = None
+    learning_rate: float | None = None
+    gradient: str | None = None  # "present", "zero", "none" or "discarded"
+    learning: bool = False
+    idle_steps: int = 0
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -27,3 +44,36 @@ class Check(DictLike):
     step_before: int | None = None
     step: int | None = None
     notes: list[str] = field(default_factory=list)
+    # Live weights only, frozen ones included. It is no key, so the JSON is the same as for files.
+    parameters: Mapping[str, ParameterState] = field(default_factory=dict, compare=False)
+
+    def keys(self) -> KeysView[str]:
+        return {key: None for key in self.__dataclass_fields__ if key != "parameters"}.keys()
+
+
+class _ReadOnly(Mapping[str, _Value]):
+    """Unlike ``MappingProxyType``, it can be copied and pickled."""
+
+    def __init__(self, items: Mapping[str, _Value]) -> None:
+        self._items = items
+
+    def __getitem__(self, key: str) -> _Value:
+        return self._items[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __repr__(self) -> str:
+        return repr(self._items)
+
+
+def read_only(check: _Check) -> _Check:
+    """For users' code. Nothing that is done to the result reaches the original."""
+    view: dict[str, Any] = {}
+    for key, value in vars(check).items():
+        if isinstance(value, Mapping | list):
+            view[key] = _ReadOnly(value) if isinstance(value, Mapping) else copy.deepcopy(value)
+    return replace(check, **view)

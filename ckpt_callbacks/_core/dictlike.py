@@ -14,12 +14,12 @@ class DictLike:
     __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
 
     def __getitem__(self, key: str) -> Any:
-        if key not in self.__dataclass_fields__:
+        if key not in self.keys():
             raise KeyError(key)
         return getattr(self, key)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.__dataclass_fields__)
+        return iter(self.keys())
 
     def keys(self) -> KeysView[str]:
         return self.__dataclass_fields__.keys()
@@ -28,7 +28,7 @@ class DictLike:
         return [(key, self[key]) for key in self]
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self.__dataclass_fields__ else default
+        return self[key] if key in self.keys() else default
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values that serialise as strict JSON: an undefined figure is ``None``."""

@@ -13,7 +13,7 @@ Severity = Literal["error", "warning", "info"]
 Override = Literal["error", "warning", "info", "off"]
 FailOn = Literal["error", "warning", "never"]
 
-_ORDER = ("info", "warning", "error", "never")
+LEVELS = ("info", "warning", "error", "never")
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,11 @@ class Finding(DictLike):
         return hash((self.rule, self.step, self.message))
 
     def reaches(self, level: Severity | FailOn) -> bool:
-        return _ORDER.index(self.severity) >= _ORDER.index(level)
+        return LEVELS.index(self.severity) >= LEVELS.index(level)
 
     def __str__(self) -> str:
         title = self.rule if self.step is None else f"step {self.step}: {self.rule}"
-        lines = [*self.message.splitlines(), *f"Fix: {self.fix}".splitlines()]
+        lines = [*self.message.splitlines(), *(self.fix and f"Fix: {self.fix}").splitlines()]
         return "\n".join([title, *(f"  {part}" for line in lines for part in _wrapped(line))])
 
 
@@ -53,4 +53,4 @@ def apply_severity(findings: Iterable[Finding], severity: Mapping[str, Override]
         for finding in findings
         if (level := severity.get(finding.rule, finding.severity)) != "off"
     ]
-    return sorted(kept, key=lambda finding: -_ORDER.index(finding.severity))
+    return sorted(kept, key=lambda finding: -LEVELS.index(finding.severity))

@@ -83,3 +83,7 @@ def _alternatives(segments: Sequence[str]) -> str:
         if len({parts[-1] for parts in words}) == 1:
             return f"{_alternatives(['_'.join(parts[:-1]) for parts in words])}_{words[0][-1]}"
     return "{" + ",".join(segments) + "}"
+
+
+def shape(dimensions: Sequence[int]) -> str:
+    return "x".join(map(str, dimensions)) if dimensions else "scalar"

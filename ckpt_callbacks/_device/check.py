@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
-from numbers import Integral
 
 import torch
 
+from ckpt_callbacks._core.arguments import checked_count
 from ckpt_callbacks._core.device import DeviceReport
 from ckpt_callbacks._core.dtypes import dtype_name
 from ckpt_callbacks._device.hardware import describe
 from ckpt_callbacks._device.timing import Timing, fits, time_matmul
-from ckpt_callbacks._rules.device import slow_bf16
+from ckpt_callbacks._rules.engine import Engine
 
 _TIMED_TYPES = ("cpu", "cuda", "mps")
 _STARTUP_SECONDS = 0.4
@@ -44,7 +44,8 @@ def check_device(
         >>> report.matrix_size
         256
     """
-    size, iterations = _count("size", size), _count("iterations", iterations)
+    size = None if size is None else checked_count("size", size)
+    iterations = None if iterations is None else checked_count("iterations", iterations)
     chosen = _available(device)
     if size is not None and not fits(chosen, size):
         raise ValueError(f"size {size} needs more memory than {chosen} can spare")
@@ -114,14 +115,7 @@ def _with_timing(report: DeviceReport, timing: Timing | str) -> DeviceReport:
 
 
 def _judged(report: DeviceReport) -> DeviceReport:
-    findings = slow_bf16(
-        name=report.name,
-        is_cpu=report.device_type == "cpu",
-        support=report.bf16_support,
-        speedup=report.bf16_speedup if report.conclusive else None,
-        in_use="bfloat16" in (*report.parameter_dtypes, report.autocast_dtype),
-    )
-    return replace(report, findings=findings)
+    return replace(report, findings=Engine().judge(report))
 
 
 def _available(device: torch.device | str | int | None) -> torch.device:
@@ -145,16 +139,6 @@ def _indexed(device: torch.device) -> torch.device:
     if device.type != "cuda":
         return torch.device(device.type)
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
-
-
-def _count(option: str, value: object) -> int | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{option} must be a whole number, not {value!r}")
-    if int(value) < 1:
-        raise ValueError(f"{option} must be at least 1, not {value}")
-    return int(value)
 
 
 def _first_line(error: Exception) -> str:

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import difflib
-import functools
 import math
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from numbers import Integral, Real
-from typing import Any, Literal, ParamSpec, TypedDict, get_args
+from functools import wraps
+from typing import Any, Concatenate, Literal, ParamSpec, TypedDict
 
 from ckpt_callbacks._checkpoints.paths import as_text
-from ckpt_callbacks._core.categories import Categories
+from ckpt_callbacks._compare.options import CompareOptions, Rules
+from ckpt_callbacks._core.arguments import checked_amount, checked_choice, checked_count
+from ckpt_callbacks._core.categories import CategorySpec
 from ckpt_callbacks._core.finding import FailOn, Override
-from ckpt_callbacks._core.patterns import PatternList, Patterns
-from ckpt_callbacks._rules.catalog import checked_severity
+from ckpt_callbacks._core.patterns import PatternList
+from ckpt_callbacks._outputs.report import Report
 
-Source = Literal["memory", "checkpoints"]
+WeightSource = Literal["memory", "checkpoints"]
 Folder = str | os.PathLike[str]
 
 _Arguments = ParamSpec("_Arguments")
@@ -26,68 +26,29 @@ _SIZE = re.compile(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])(i?))?b?")
 
 
 class OptionArguments(TypedDict, total=False):
-    """The keyword arguments of ``Configured``, for adapters that take others first."""
+    """The keyword arguments of ``MonitorOptions``, for adapters that take others first."""
 
     every_n_steps: int
     fail_on: FailOn
     expect_update: PatternList | None
     expect_frozen: PatternList | None
     ignore: PatternList | None
-    categories: str | Mapping[str, PatternList] | None
+    categories: CategorySpec
     severity: Mapping[str, Override] | None
     patience_steps: int
     threshold: float
-    source: Source
+    source: WeightSource
     checkpoint_dir: Folder | None
     memory_budget: int | str | None
     log_dir: Folder | None
     device_check: bool
+    rules: Rules
+    on_check: Callable[[Report], object] | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class MonitorOptions:
-    every_n_steps: int
-    fail_on: FailOn
-    expect_update: Patterns
-    expect_frozen: Patterns
-    ignore: Patterns
-    categories: Categories
-    severity: Mapping[str, Override]
-    patience_steps: int
-    threshold: float
-    source: Source
-    checkpoint_dir: str | None
-    memory_budget: float
-    log_dir: str | None
-    device_check: bool
+class MonitorOptions(CompareOptions):
+    """The options, checked at once, before any training time is spent."""
 
-
-def _explain_misuse(init: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
-    """A wrapper, so that LightningCLI and editors still see the plain signature."""
-
-    @functools.wraps(init)
-    def checked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
-        if len(args) > 1 or {"accelerator", "model", "optimizer"} & kwargs.keys():
-            raise TypeError(
-                "This ParamUpdateMonitor is a Trainer's callback, and takes only keyword options. "
-                "For a loop of your own, use one of:\n"
-                "    from ckpt_callbacks.torch import ParamUpdateMonitor\n"
-                "    from ckpt_callbacks.accelerate import ParamUpdateMonitor"
-            )
-        known = list(OptionArguments.__annotations__)
-        for name in (name for name in kwargs if name not in known):
-            close = difflib.get_close_matches(name, known, n=1)
-            hint = f"Did you mean {close[0]}?" if close else f"It has: {', '.join(known)}."
-            raise TypeError(f"ParamUpdateMonitor has no option {name!r}. {hint}")
-        init(*args, **kwargs)
-
-    return checked
-
-
-class Configured:
-    """Takes the options and checks them at once, before any training time is spent."""
-
-    @_explain_misuse
     def __init__(
         self,
         *,
@@ -96,15 +57,17 @@ class Configured:
         expect_update: PatternList | None = None,
         expect_frozen: PatternList | None = None,
         ignore: PatternList | None = None,
-        categories: str | Mapping[str, PatternList] | None = None,
+        categories: CategorySpec = None,
         severity: Mapping[str, Override | Literal[False]] | None = None,
         patience_steps: int = 20,
         threshold: float = 0.0,
-        source: Source = "memory",
+        source: WeightSource = "memory",
         checkpoint_dir: Folder | None = None,
         memory_budget: int | str | None = "1GiB",
         log_dir: Folder | None = None,
         device_check: bool = True,
+        rules: Rules = None,
+        on_check: Callable[[Report], object] | None = None,
     ) -> None:
         """Watch which parameters learn.
 
@@ -123,48 +86,54 @@ class Configured:
             memory_budget: Most memory per process for snapshots; ``None`` for no limit.
             log_dir: Where TensorBoard events go.
             device_check: Whether to run the device and BF16 check at start.
+            rules: Your own rules, made with ``ckpt_callbacks.rules.rule``.
+            on_check: Called on the main rank with each logged check, as a read-only ``Report``.
         """
         if not isinstance(device_check, bool):
             raise TypeError(f"device_check must be True or False, not {device_check!r}")
-        self._options = MonitorOptions(
-            every_n_steps=_count("every_n_steps", every_n_steps),
-            fail_on=_choice("fail_on", fail_on, FailOn),
-            expect_update=Patterns(expect_update, "expect_update"),
-            expect_frozen=Patterns(expect_frozen, "expect_frozen"),
-            ignore=Patterns(ignore, "ignore"),
-            categories=Categories(categories),
-            severity=checked_severity(severity),
-            patience_steps=_count("patience_steps", patience_steps),
-            threshold=_amount("threshold", threshold),
-            source=_choice("source", source, Source),
-            checkpoint_dir=_folder("checkpoint_dir", checkpoint_dir),
-            memory_budget=_bytes(memory_budget),
-            log_dir=_folder("log_dir", log_dir),
-            device_check=device_check,
+        if not (on_check is None or callable(on_check)):
+            raise TypeError(f"on_check must be a function of one check, not {on_check!r}")
+        super().__init__(
+            threshold=threshold,
+            categories=categories,
+            ignore=ignore,
+            expect_update=expect_update,
+            expect_frozen=expect_frozen,
+            severity=severity,
+            rules=rules,
         )
+        self.every_n_steps = checked_count("every_n_steps", every_n_steps)
+        self.fail_on: FailOn = checked_choice("fail_on", fail_on, FailOn)
+        self.patience_steps = checked_count("patience_steps", patience_steps)
+        self.source: WeightSource = checked_choice("source", source, WeightSource)
+        self.checkpoint_dir = _folder("checkpoint_dir", checkpoint_dir)
+        self.memory_budget = _bytes(memory_budget)
+        self.log_dir = _folder("log_dir", log_dir)
+        self.device_check, self.on_check = device_check, on_check
 
 
-def _count(option: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{option} must be a whole number, not {value!r}")
-    if int(value) < 1:
-        raise ValueError(f"{option} must be at least 1, not {value}")
-    return int(value)
+def taking_options(
+    make: Callable[_Arguments, MonitorOptions],
+) -> Callable[Concatenate[Any, _Arguments], None]:
+    """An ``__init__`` with the options' signature, which LightningCLI and editors then see."""
 
+    @wraps(MonitorOptions.__init__, assigned=("__doc__", "__annotations__"))
+    def __init__(self: Any, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
+        if args or {"accelerator", "model", "optimizer"} & kwargs.keys():
+            raise TypeError(
+                "This ParamUpdateMonitor is a Trainer's callback, and takes only keyword options. "
+                "For a loop of your own, use one of:\n"
+                "    from ckpt_callbacks.torch import ParamUpdateMonitor\n"
+                "    from ckpt_callbacks.accelerate import ParamUpdateMonitor"
+            )
+        known = list(OptionArguments.__annotations__)
+        for name in (name for name in kwargs if name not in known):
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {close[0]}?" if close else f"It has: {', '.join(known)}."
+            raise TypeError(f"ParamUpdateMonitor has no option {name!r}. {hint}")
+        self._options = make(*args, **kwargs)
 
-def _amount(option: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{option} must be a number, not {value!r}")
-    if not 0 <= float(value) < math.inf:
-        raise ValueError(f"{option} must be finite and not negative, not {value}")
-    return float(value)
-
-
-def _choice(option: str, value: Any, choices: Any) -> Any:
-    if value not in get_args(choices):
-        listed = ", ".join(map(repr, get_args(choices)))
-        raise ValueError(f"{option} must be one of {listed}, not {value!r}")
-    return value
+    return __init__
 
 
 def _folder(option: str, value: Any) -> str | None:
@@ -182,7 +151,7 @@ def _bytes(value: Any) -> float:
     if value is None:
         return math.inf
     if not isinstance(value, str):
-        return _amount("memory_budget", value)
+        return checked_amount("memory_budget", value)
     if not (match := _SIZE.fullmatch(value.strip().lower())):
         raise ValueError(f'memory_budget must be a size like "512MiB" or "2GB", not {value!r}')
     number, prefix, binary = match.groups()

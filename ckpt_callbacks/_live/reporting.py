@@ -1,55 +1,79 @@
-"""A live check's figures as a report."""
+"""The evidence of a live check, as the figures that users and sinks get."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Set
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
+
+import numpy as np
 
 from ckpt_callbacks._core.categories import Categories
-from ckpt_callbacks._core.figures import GroupFigures, TensorFigures, group_figures, tensor_figures
+from ckpt_callbacks._core.check import ParameterState
+from ckpt_callbacks._core.figures import (
+    GroupFigures,
+    TensorFigures,
+    Totals,
+    group_figures,
+    tensor_figures,
+)
+from ckpt_callbacks._core.readings import (
+    DeltaReading,
+    GradientReading,
+    MemoryReading,
+    MovementReading,
+)
 from ckpt_callbacks._core.text import counted
-from ckpt_callbacks._live.sighting import Sighting
+from ckpt_callbacks._live.learning import LearningTracker
 from ckpt_callbacks._outputs.report import Report
-from ckpt_callbacks._rules.evidence import RunEvidence
+from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence
+
+_FROZEN = ParameterState()
 
 
 class Reporter:
-    def __init__(self, categories: Categories) -> None:
-        self._categories = categories
-        self._category_of: dict[str, str] = {}
+    """Figures cover trainable tensors, so that a frozen base does not drown its adapters."""
 
-    def report(self, sighting: Sighting, run: RunEvidence, learned: Set[str], since: int) -> Report:
-        """Figures cover trainable tensors, so that a frozen base does not drown its adapters."""
+    def __init__(self, categories: Categories) -> None:
+        self._categories, self._category_of = categories, cache(categories.of)
+
+    def report(self, run: RunEvidence, learning: LearningTracker) -> Report:
+        learned = learning.learned_in_window
         tensors: dict[str, TensorFigures] = {}
-        members: dict[str, dict[str, int]] = defaultdict(dict)
+        parameters: dict[str, ParameterState] = {}
+        members: dict[str, dict[str, Totals]] = defaultdict(dict)
         all_values: Counter[str] = Counter()
         trainable_values: Counter[str] = Counter()
-        for index, (info, seen) in enumerate(zip(sighting.infos, sighting.tensors, strict=True)):
-            if seen.ignored or info.is_buffer or (info.unregistered and not seen.trainable):
+        for name, tensor in run.tensors.items():
+            info, movement = tensor.info, tensor.readings[MovementReading]
+            if info.is_buffer or (info.unregistered and not tensor.trainable):
                 continue
-            if (category := self._category_of.get(info.name)) is None:
-                category = self._category_of[info.name] = self._categories.of(info.name, info.kind)
+            category = self._category_of(name, info.kind)
             all_values[category] += info.values
-            trainable_values[category] += info.values if seen.trainable else 0
-            if seen.measured and not seen.unreadable:
-                members[category][info.name] = members["all"][info.name] = index
-                tensors[info.name] = tensor_figures(
-                    sighting.totals[index],
+            trainable_values[category] += info.values if tensor.trainable else 0
+            if movement.measured and not movement.unread:
+                totals = members[category][name] = members["all"][name] = tensor.readings[
+                    DeltaReading
+                ].totals
+                tensors[name] = tensor_figures(
+                    totals,
                     shape=info.shape,
                     dtype=info.dtype,
                     category=category,
                     kind=info.kind,
-                    exact=not seen.estimated,
+                    exact=not movement.estimated,
                 )
+            is_learning = name in learned and name in tensors and tensors[name].changed
+            parameters[name] = _state(tensor, is_learning) if tensor.trainable else _FROZEN
 
         def group(category: str, trainable: int, total: int) -> GroupFigures:
-            names = members[category]
-            learning = sum(name in learned and tensors[name].changed for name in names)
+            rows = members[category]
+            learners = sum(parameters[name].learning for name in rows)
             return replace(
-                group_figures(sighting.totals[list(names.values())], [tensors[n] for n in names]),
+                group_figures(np.array(list(rows.values())), [tensors[name] for name in rows]),
                 trainable_fraction=trainable / total if total else 0.0,
-                learning_fraction=learning / len(names) if names else 0.0,
+                learning_fraction=learners / len(rows) if rows else 0.0,
             )
 
         # A trainable category with nothing measured is left out, so as not to look frozen.
@@ -68,26 +92,31 @@ class Reporter:
             },
             before="snapshot",
             after="live weights",
-            step_before=since,
+            step_before=learning.window_start,
             step=run.step,
-            notes=limits(sighting),
+            notes=list(_limits(run)),
+            parameters=parameters,
         )
 
 
-def limits(sighting: Sighting) -> list[str]:
+def _state(tensor: TensorEvidence, is_learning: bool) -> ParameterState:
+    optimizer, unseen = tensor.optimizer, tensor.gradient in (Gradient.UNSURE, Gradient.NOT_CHECKED)
+    gradient = None if unseen else tensor.gradient.name.lower()
+    rate = optimizer.rate if optimizer.rate_is_known else None
+    return ParameterState(True, optimizer.held, rate, gradient, is_learning, tensor.idle_steps)
+
+
+def _limits(run: RunEvidence) -> Iterator[str]:
     """What this check could not see, or saw only in part."""
-    trainable = [seen for seen in sighting.tensors if seen.trainable]
-    notes = []
-    if count := sum(bool(seen.estimated) for seen in trainable):
-        reason = "memory ran out" if sighting.run.out_of_memory else "memory_budget is spent"
-        notes.append(
+    if count := sum(tensor.readings[MovementReading].estimated for tensor in run.trainable):
+        reason = (
+            "memory ran out" if run.readings[MemoryReading].ran_out else "memory_budget is spent"
+        )
+        yield (
             f"Magnitudes are estimates for {counted(count, 'tensor')}, since {reason}. "
             "Whether a tensor changed is still exact."
         )
-    if sighting.run.real_steps and (count := sum(bool(seen.unreadable) for seen in trainable)):
-        notes.append(f"Not checked: {counted(count, 'tensor')} whose values cannot be read.")
-    if any(seen.out_of_sight for seen in trainable):
-        notes.append(
-            "Not checked: gradients, which DeepSpeed keeps. Its master weights are diffed."
-        )
-    return notes
+    if run.steps.new and (count := sum(not tensor.checked for tensor in run.trainable)):
+        yield f"Not checked: {counted(count, 'tensor')} whose values cannot be read."
+    if any(tensor.readings[GradientReading].out_of_sight for tensor in run.trainable):
+        yield "Not checked: gradients, which DeepSpeed keeps. Its master weights are diffed."

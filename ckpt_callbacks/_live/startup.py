@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -13,63 +12,52 @@ from ckpt_callbacks._core.device import DeviceReport
 from ckpt_callbacks._core.model.tensors import TensorInfo, names_under
 from ckpt_callbacks._core.text import counted, printable
 from ckpt_callbacks._device.check import startup_check
-from ckpt_callbacks._live.distributed.ranks import Ranks
-from ckpt_callbacks._live.framework import Framework
-from ckpt_callbacks._live.model.index import TensorEntry
-from ckpt_callbacks._live.options import MonitorOptions
 from ckpt_callbacks._live.probes.forward import ForwardHooks
+from ckpt_callbacks._live.run import Run
 from ckpt_callbacks._outputs.device import device_line, odd_ranks
-
-
-def main_device(entries: Iterable[TensorEntry]) -> torch.device:
-    """Where most values are; an accelerator if there is one, since the rest may be offloaded."""
-    values: Counter[torch.device] = Counter()
-    for entry in entries:
-        values[entry.shard.tensor.device] += entry.info.values
-    usable = [device for device in values if device.type != "meta"]
-    return max(usable, key=lambda d: (d.type != "cpu", values[d]), default=torch.device("cpu"))
 
 
 class DeviceCheck:
     """Runs at start, and is completed after the first batch has shown which autocast it uses."""
 
-    def __init__(self, framework: Framework, entries: Sequence[TensorEntry]) -> None:
-        parameters = [entry for entry in entries if not entry.info.is_buffer]
-        self._device = main_device(entries)
+    def __init__(self, run: Run, autocast: torch.dtype | None) -> None:
+        parameters = [entry for entry in run.index.entries.values() if not entry.info.is_buffer]
+        self._run, self._device = run, run.index.main_device()
         self._dtypes = {entry.shard.tensor.dtype for entry in parameters}
-        self.report = startup_check(self._device, self._dtypes, framework.autocast_dtype)
+        self.report = startup_check(self._device, self._dtypes, autocast)
         self.odd_ranks: str | None = None
-        self._forwards = ForwardHooks(framework.models.values(), self._device.type)
-        if framework.autocast_dtype is None:
-            self._forwards.follow(entry.module for entry in (*parameters[:2], *parameters[-2:]))
+        run.publisher.keep_device(self.report)
+        self._hooks = ForwardHooks(run.index, self._device.type)
+        run.at_end(self._hooks.close)
+        if autocast is None:
+            self._hooks.follow(entry.module for entry in (*parameters[:2], *parameters[-2:]))
 
-    def compare_ranks(self, ranks: Ranks) -> None:
-        reports = ranks.share_json(self.report.to_dict())
+    def compare_ranks(self) -> None:
+        reports = self._run.ranks.share_json(self.report.to_dict())
         self.odd_ranks = odd_ranks([DeviceReport.from_dict(report) for report in reports])
 
-    def complete(self) -> DeviceReport:
-        if (autocast := self._forwards.autocast()) is not None:
+    def complete(self) -> None:
+        if (autocast := self._hooks.autocast()) is not None:
             self.report = startup_check(self._device, self._dtypes, autocast)
-        self.close()
-        return self.report
-
-    def close(self) -> None:
-        self._forwards.close()
+        self._hooks.close()
+        self._run.publisher.publish_device(self.report, self.odd_ranks)
 
 
-def require_matches(infos: Iterable[TensorInfo], options: MonitorOptions) -> None:
-    if names := [name for info in infos for name in (info.name, *info.aliases)]:
-        options.expect_update.require_matches(names)
-        options.expect_frozen.require_matches(names)
+def require_matches(run: Run) -> None:
+    if names := [name for info, _ in _tensors(run) for name in (info.name, *info.aliases)]:
+        run.options.expect_update.require_matches(names)
+        run.options.expect_frozen.require_matches(names)
 
 
-def greeting(
-    tensors: Sequence[tuple[TensorInfo, bool]],
-    options: MonitorOptions,
-    device: DeviceCheck | None,
-    folder: str | None,
-) -> str:
-    """``tensors`` pairs each with whether it is trainable."""
+def _tensors(run: Run) -> list[tuple[TensorInfo, bool]]:
+    """With whether each is trainable. Those of all ranks, where they have been shared."""
+    trainable = {tensor.name for tensor in run.learning.tensors.values() if tensor.trainable}
+    shared = [(info, info.name in trainable) for info in run.learning.infos]
+    return shared or [(e.info, e.shard.tensor.requires_grad) for e in run.index.entries.values()]
+
+
+def greeting(run: Run, device: DeviceCheck | None, folder: str | None) -> str:
+    options, tensors = run.options, _tensors(run)
     ignored = names_under(options.ignore, [info for info, _ in tensors])
     tensors = [(info, trains) for info, trains in tensors if info.name not in ignored]
     trainable = [info for info, trains in tensors if trains]

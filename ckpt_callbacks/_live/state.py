@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import json
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, get_args
 
 from ckpt_callbacks._core.finding import Finding, Severity
-from ckpt_callbacks._errors import ParamUpdateWarning
+from ckpt_callbacks._errors import Failsafe, ParamUpdateWarning
 
 VERSION = 1
+# For Accelerate, whose register_for_checkpointing() would make load_state() fail for a checkpoint
+# saved without the monitor, and for one loaded without it.
+_FILE = "param_update_monitor.json"
 
 
 @dataclass(frozen=True)
@@ -41,10 +46,25 @@ def read_state(stored: Mapping[str, Any]) -> SavedState | None:
             raise ValueError(f"it has a finding of the level {unknown[0]!r}")
         return SavedState(int(stored["step"]), bool(stored["has_learned"]), findings)
     except (KeyError, TypeError, ValueError) as error:
-        warn_unreadable(error)
+        _warn_unreadable(error)
         return None
 
 
-def warn_unreadable(error: Exception) -> None:
+def read_state_file(folder: str) -> SavedState | None:
+    try:
+        return read_state(json.loads(Path(folder, _FILE).read_bytes()))
+    except FileNotFoundError:
+        return None  # saved without the monitor
+    except (OSError, ValueError) as error:
+        _warn_unreadable(error)
+        return None
+
+
+def write_state_file(folder: str, state: SavedState) -> None:
+    with Failsafe(_FILE).writing():
+        Path(folder, _FILE).write_text(json.dumps(state.to_dict()), encoding="utf-8")
+
+
+def _warn_unreadable(error: Exception) -> None:
     message = f"ParamUpdateMonitor starts afresh, since its saved state cannot be read: {error!r}"
     warnings.warn(message, ParamUpdateWarning, stacklevel=3)

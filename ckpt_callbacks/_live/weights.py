@@ -1,103 +1,94 @@
-"""``source="memory"``: one check of the live weights, from tensors to findings."""
+"""``source="memory"``: one check of the live weights, from probes to findings."""
 
 from __future__ import annotations
 
-from collections.abc import Set
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
-from ckpt_callbacks._compat.pytorch.ddp import Replicas
 from ckpt_callbacks._core.finding import Finding
-from ckpt_callbacks._core.model.tensors import TensorInfo
-from ckpt_callbacks._live.distributed.merge import Reducer
-from ckpt_callbacks._live.framework import Framework
-from ckpt_callbacks._live.ledger import Ledger
-from ckpt_callbacks._live.model.index import ModelIndex
-from ckpt_callbacks._live.observer import Observer
-from ckpt_callbacks._live.options import MonitorOptions
+from ckpt_callbacks._core.readings import UserRuleReading
+from ckpt_callbacks._core.repeats import Reported
+from ckpt_callbacks._live.distributed.merge import Merger
+from ckpt_callbacks._live.probes.observer import Observer
 from ckpt_callbacks._live.reporting import Reporter
-from ckpt_callbacks._live.steps.counter import StepCounter
+from ckpt_callbacks._live.run import Run
 from ckpt_callbacks._live.steps.schedule import OVERDUE_TO_JUDGE
 from ckpt_callbacks._outputs.report import Report
-from ckpt_callbacks._rules.evidence import Forward, Gradient, RunEvidence, Said
-from ckpt_callbacks._rules.live import awaits_stillness, diagnose, is_suspect, steps_to_next_verdict
+from ckpt_callbacks._rules.evidence import RunEvidence
 
 
-@dataclass(frozen=True)
-class Verdict:
-    findings: list[Finding] = field(default_factory=list)
-    report: Report | None = None
-    steps_to_next: int | None = None
+class Outcome(NamedTuple):
+    findings: list[Finding]
+    check: Report | None = None
+    steps_until_due: int | None = None
 
 
 class WeightCheck:
-    def __init__(
-        self,
-        framework: Framework,
-        options: MonitorOptions,
-        index: ModelIndex,
-        counter: StepCounter,
-        replicas: Replicas,
-        step: int,
-    ) -> None:
-        self._framework, self._counter = framework, counter
-        self.observer = Observer(framework, options, index, counter, replicas)
-        self.ledger = Ledger(options, managed=framework.managed, resumed=step > 0)
-        self._reporter = Reporter(options.categories)
-        self.window_start = step
-        self.infos: tuple[TensorInfo, ...] = ()  # of all ranks
+    """Observe this rank, merge the ranks, update the evidence, and judge it."""
 
-    def resume(self, step: int, has_learned: bool) -> None:
-        self.window_start, self.ledger.resumed = step, has_learned
-
-    def check(
-        self, step: int, said: Set[Said], reducer: Reducer | None, *, logged: bool, final: bool
-    ) -> Verdict:
-        starting = not self.infos
-        sighting = self.observer.observe(
-            refresh=logged, between_ranks=reducer is not None, final=final
+    def __init__(self, run: Run, progress: Callable[[], float | None]) -> None:
+        self._run, self._progress = run, progress
+        self._observer, self._reporter = Observer(run), Reporter(run.options.categories)
+        self._merger = Merger(
+            run.ranks,
+            [kind for probe in self._observer.probes for kind in probe.tensor_readings],
+            [kind for probe in self._observer.probes for kind in probe.run_readings],
         )
-        if starting:
-            self.observer.note_versions()
-        if reducer is not None:
-            sighting = reducer.combine(sighting, step)
-        self.infos = sighting.infos
-        progress = self._framework.progress()
-        run = self.ledger.update(sighting, step=step, final=final, progress=progress, said=said)
-        findings = diagnose(run)
-        report = None
-        if step > self.window_start:
-            learned = self.ledger.learned_in_window
-            report = self._reporter.report(sighting, run, learned, self.window_start)
+
+    def may_judge_alone(self) -> bool:
+        ranks, index = self._run.ranks, self._run.index
+        # A shard or a pipeline stage proves nothing: what moved may be on another rank.
+        if ranks.size > 1 and (index.is_sharded or self._merger.ranks_differ):
+            return False
+        return index.replicas.are_whole or not ranks.together
+
+    def check(self, met: bool, *, logged: bool, final: bool) -> Outcome:
+        run, step = self._run, self._run.schedule.step
+        observation = self._observer.observe(logged=logged, final=final, between_ranks=met)
+        if met:
+            observation = self._merger.merge(observation)
+        evidence = run.learning.update(
+            observation, step=step, final=final, progress=self._progress()
+        )
+        if evidence.steps.earliest != evidence.steps.latest:
+            run.ranks.part_after_this_check()
+        findings, check = run.engine.judge(evidence), None
+        if step > run.learning.window_start:
+            check = self._reporter.report(evidence, run.learning)
+        if evidence.readings[UserRuleReading].are_due:
+            findings += self._by_user_rules(check if logged else None, met)
         if logged:
-            self.window_start = step
-            self.ledger.learned_in_window.clear()
-        if run.stalled_batches and not run.new_steps and _updated_unseen(run):
-            # A forward pass can write to weights too, while gradients pile up for a later step.
-            is_proven = (
-                self._counter.overdue_batches >= OVERDUE_TO_JUDGE and not sighting.run.accumulates
-            )
-            if is_proven or (not run.age and run.stalled_batches >= run.patience):
-                self._counter.count_batches(is_proven=is_proven)
+            run.learning.begin_window(step)
+        self._notice_unseen_steps(evidence)
         if not final:
-            self._follow(run, probe=not starting)
-        return Verdict(findings, report, steps_to_next_verdict(run))
+            self._observer.follow(evidence)
+        return Outcome(findings, check, run.engine.steps_until_due(evidence))
 
-    def _follow(self, run: RunEvidence, probe: bool) -> None:
-        trainable = run.trainable
-        suspects = [tensor for tensor in trainable if is_suspect(tensor, run)]
-        unexplained = {
-            tensor.name
-            for tensor in suspects
-            if probe
-            and tensor.gradient in (Gradient.NONE, Gradient.UNSURE)
-            and tensor.forward is not Forward.RAN
-        }
-        running = {tensor.name for tensor in trainable if tensor.gradient is Gradient.PRESENT}
-        frozen = {t.name for t in run.tensors.values() if awaits_stillness(t, run)}
-        self.observer.follow({tensor.name for tensor in suspects}, unexplained, running, frozen)
+    def _by_user_rules(self, check: Report | None, met: bool) -> list[Finding]:
+        """Users' code may answer differently on each rank, so what any rank finds counts."""
+        run = self._run
+        so_far = run.publisher.results.findings
+        findings, failures = (
+            run.engine.judge_check(replace(check, findings=so_far)) if check else ([], {})
+        )
+        if met:
+            answers = run.ranks.share_json([[finding.to_dict() for finding in findings], failures])
+            findings, reported = [], Reported()
+            for theirs, their_failures in answers:
+                findings += reported.take_news(Finding(**finding) for finding in theirs)
+                failures = their_failures | failures
+        run.engine.drop(failures, run.publisher.warn)
+        return findings
 
-
-def _updated_unseen(run: RunEvidence) -> bool:
-    """Weights move although no optimizer hook fires: hand-written updates, or a CUDA graph."""
-    held = [tensor for tensor in run.trainable if tensor.held] or run.trainable
-    return 2 * sum(tensor.moved for tensor in held) > len(held)
+    def _notice_unseen_steps(self, evidence: RunEvidence) -> None:
+        """Weights move although no optimizer hook fires: hand-written updates, or a CUDA graph."""
+        steps, counter = evidence.steps, self._run.counter
+        if not steps.stalled_batches or steps.new:
+            return
+        held = [t for t in evidence.trainable if t.optimizer.held] or evidence.trainable
+        if 2 * sum(tensor.moved for tensor in held) > len(held):
+            # A forward pass can write to weights too, while gradients pile up for a later step.
+            is_proven = counter.overdue_batches >= OVERDUE_TO_JUDGE and not steps.accumulates
+            if is_proven or (not evidence.age and steps.stalled_batches >= evidence.patience):
+                counter.count_batches(is_proven=is_proven)

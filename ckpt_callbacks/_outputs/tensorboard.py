@@ -5,7 +5,8 @@ from __future__ import annotations
 import heapq
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import TYPE_CHECKING
 
 from ckpt_callbacks._core.check import Check
@@ -13,9 +14,10 @@ from ckpt_callbacks._core.device import DeviceReport
 from ckpt_callbacks._core.figures import TensorFigures
 from ckpt_callbacks._core.finding import Finding, apply_severity
 from ckpt_callbacks._core.text import counted, listed
-from ckpt_callbacks._outputs.device import device_markdown
+from ckpt_callbacks._outputs.device import device_markdown, device_scalars
 from ckpt_callbacks._outputs.events import EventFile
 from ckpt_callbacks._outputs.markdown import code, code_block, table
+from ckpt_callbacks._outputs.sinks import Sink
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -59,38 +61,46 @@ def report_scalars(report: Check) -> dict[str, float]:
     return scalars | {_chartable(tag): value for tag, value in scalars.items()}
 
 
-class Dashboard:
-    """Writes the texts and the layout. The caller writes the scalars, to any logger."""
+class TensorBoardSink(Sink):
+    """Texts and the layout, and scalars too unless the writer is a logger's, which has them."""
 
-    def __init__(self, writer: SummaryWriter | EventFile) -> None:
-        self._writer = writer
+    name = "TensorBoard"
+
+    def __init__(self, connect: Callable[[], SummaryWriter | EventFile | None]) -> None:
+        self._connect = cache(connect)  # when there is first something to write
         self._always_frozen: dict[str, bool] = {}  # by category
         self._findings_text = ""
 
-    def show_report(self, report: Check, step: int) -> None:
-        self._writer.add_text("tensors", _tensors_markdown(report), step)
-        self._lay_out(report)
-
-    def show_findings(self, findings_so_far: Sequence[Finding], step: int) -> None:
-        # TensorBoard shows a sample of a tag's texts that includes the last, so each holds all.
-        text = _findings_markdown(findings_so_far)
-        if text != self._findings_text:
-            self._writer.add_text("findings", text, step)
-        self._writer.flush()
-        self._findings_text = text
-
-    def show_device(self, report: DeviceReport, step: int, note: str | None = None) -> None:
+    def write_device(self, report: DeviceReport, step: int, note: str | None) -> None:
         parts = [*([code_block(note)] if note else []), device_markdown(report)]
-        self._writer.add_text("device", "\n\n".join(parts), step)
+        self._write(device_scalars(report), "device", "\n\n".join(parts), step)
 
-    def _lay_out(self, report: Check) -> None:
+    def write_check(self, check: Check, step: int) -> None:
+        if writer := self._connect():
+            self._write(report_scalars(check), "tensors", _tensors_markdown(check), step)
+            self._lay_out(check, writer.get_logdir())
+
+    def write_findings(self, so_far: Sequence[Finding], step: int) -> None:
+        # TensorBoard shows a sample of a tag's texts that includes the last, so each holds all.
+        if (text := _findings_markdown(so_far)) != self._findings_text:
+            self._write({}, "findings", text, step)
+            self._findings_text = text
+
+    def _write(self, scalars: Mapping[str, float], title: str, text: str, step: int) -> None:
+        if writer := self._connect():
+            for tag, value in scalars.items() if isinstance(writer, EventFile) else ():
+                writer.add_scalar(tag, value, step)
+            writer.add_text(title, text, step)
+            writer.flush()
+
+    def _lay_out(self, report: Check, folder: str) -> None:
         known = self._always_frozen
         frozen = known | {
             name: known.get(name, True) and not group.tensors
             for name, group in report.categories.items()
         }
         if frozen != known:
-            layout = EventFile(f"{self._writer.get_logdir()}/{_LAYOUT_RUN}")
+            layout = EventFile(f"{folder}/{_LAYOUT_RUN}")
             layout.add_custom_scalars(_layout(_headline(report), frozen))
             layout.flush()
             self._always_frozen = frozen
@@ -132,6 +142,7 @@ def _findings_markdown(findings: Sequence[Finding]) -> str:
     parts = []
     for finding in apply_severity(findings, {}):
         title, _, body = str(finding).partition("\n")
+        title = title if re.fullmatch(r"[a-z\d :-]+", title) else code(title)  # a user's own name
         parts += [f"### {finding.severity.capitalize()}: {title}", code_block(body)]
     return "\n\n".join(parts)
 

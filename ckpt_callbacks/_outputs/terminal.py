@@ -12,7 +12,7 @@ from ckpt_callbacks._core.figures import GroupFigures, TensorFigures
 from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._core.model.roles import is_statistic
 from ckpt_callbacks._core.patterns import Patterns
-from ckpt_callbacks._core.text import counted, printable
+from ckpt_callbacks._core.text import counted, printable, shape
 from ckpt_callbacks._outputs.terminal_layout import (
     Cell,
     fact_lines,
@@ -24,7 +24,6 @@ from ckpt_callbacks._outputs.terminal_layout import (
     number,
     percent,
     plain,
-    shape,
     spaced,
     span,
     table,

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from ckpt_callbacks._core.contents import CheckpointContents, GroupContents, TensorContents
 from ckpt_callbacks._core.patterns import Patterns
-from ckpt_callbacks._core.text import counted, printable
+from ckpt_callbacks._core.text import counted, printable, shape
 from ckpt_callbacks._outputs.terminal_layout import (
     Cell,
     fact_lines,
@@ -18,7 +18,6 @@ from ckpt_callbacks._outputs.terminal_layout import (
     located,
     note_lines,
     number,
-    shape,
     spaced,
     table,
     verdict,

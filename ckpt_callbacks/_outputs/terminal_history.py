@@ -8,9 +8,8 @@ from pathlib import Path, PurePath
 from rich.text import Text
 
 from ckpt_callbacks._core.check import Check
-from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._core.repeats import Episode, Reported, episodes_of
 from ckpt_callbacks._core.text import counted, printable
-from ckpt_callbacks._outputs.causes import Cause, causes_of
 from ckpt_callbacks._outputs.terminal_layout import (
     SEVERITY_STYLES,
     Cell,
@@ -31,14 +30,9 @@ _ALIGN = ">>>>><"
 _WIDTHS = (9, 15, 6, 9, 8, 0)
 
 
-def cause(finding: Finding) -> tuple[str, ...]:
-    """Equal for the findings of later pairs that only repeat this one."""
-    return finding.rule, finding.severity, *finding.names
-
-
 def history_lines(folder: str, reports: Sequence[Check], skipped: int = 0) -> list[Text]:
     first, last = reports[0], reports[-1]
-    causes = causes_of(reports)
+    causes = episodes_of(reports)
     moved = sum(report.summary.changed > 0 for report in reports)
     outcome = f"tensors changed in {moved:,} of {counted(len(reports), 'comparison')}"
     if first.step_before is not None and last.step is not None:
@@ -61,7 +55,7 @@ def history_lines(folder: str, reports: Sequence[Check], skipped: int = 0) -> li
     )
 
 
-def _cause_lines(cause: Cause, reports: Sequence[Check], folder: str) -> list[Text]:
+def _cause_lines(cause: Episode, reports: Sequence[Check], folder: str) -> list[Text]:
     report, repeats = reports[cause.seen_in[0]], len(cause.seen_in) - 1
     place = _relative(report.after, folder) if report.step is None else f"step {report.step:,}"
     again = f", and {counted(repeats, 'more time')}" if repeats else ""
@@ -87,21 +81,20 @@ def _categories(reports: Sequence[Check]) -> list[Text]:
     return [heading("Categories", "(first comparison -> last)"), *table(header, rows, "<>>>")]
 
 
-class Log:
+class WatchLog:
     """The same lines for reports that arrive one at a time."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._causes: set[tuple[str, ...]] = set()
+        self._reported = Reported()
         self._notes: set[str] = set()
         self._needs_header = True
 
     def lines(self, report: Check) -> list[Text]:
         lines = [row(_HEADER, _WIDTHS, _ALIGN, "dim")] if self._needs_header else []
         lines.append(row(_cells(report, self._folder), _WIDTHS, _ALIGN))
-        news = [finding_lines(f) for f in report.findings if cause(f) not in self._causes]
+        news = list(map(finding_lines, self._reported.take_news(report.findings)))
         notes = note_lines(note for note in report.notes if note not in self._notes)
-        self._causes.update(map(cause, report.findings))
         self._notes.update(report.notes)
         self._needs_header = bool(news or notes)
         return [*spaced([lines, *news, notes]), *[Text()] * self._needs_header]

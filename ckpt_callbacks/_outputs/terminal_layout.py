@@ -49,10 +49,6 @@ def span(values: Iterable[float | None]) -> str:
     return low if low == high else f"{low} .. {high}"
 
 
-def shape(dimensions: Sequence[int]) -> str:
-    return "x".join(map(str, dimensions)) if dimensions else "scalar"
-
-
 def heading(title: str, aside: str = "") -> Text:
     return Text.assemble((title, "bold"), (f" {aside}" if aside else "", "dim"))
 

@@ -2,66 +2,73 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from difflib import get_close_matches
-from typing import Any, get_args
+from typing import Any
 
+from ckpt_callbacks._core.arguments import checked_choice
 from ckpt_callbacks._core.finding import Override
 from ckpt_callbacks._rules import (
-    checkpoint_drift,
-    checkpoint_layout,
-    checkpoint_trend,
-    checkpoint_updates,
     coverage,
-    declarations,
     device,
+    expected_frozen,
+    expected_update,
     freezing,
     gradients,
     membership,
     precision,
+    progress,
     saves,
     stepping,
     updates,
     weights,
 )
+from ckpt_callbacks._rules.files import decay, layout, small, trend, unchanged
 from ckpt_callbacks._rules.rule import Rule
 
-_SECTIONS = {
-    "The optimizer": (membership, stepping),
-    "Gradients": (gradients,),
-    "Updates": (updates, precision, weights),
-    "Freezing and declarations": (freezing, declarations),
-    "The monitor's reach": (coverage,),
-    "Saves": (saves,),
-    "The device": (device,),
-    "Checkpoint files": (checkpoint_updates, checkpoint_drift, checkpoint_trend, checkpoint_layout),
+# Each module with its section of the manual. Findings of one level come in this order.
+_SUBJECTS = {
+    weights: "Updates",
+    membership: "The optimizer",
+    stepping: "The optimizer",
+    gradients: "Gradients",
+    unchanged: "Checkpoint files",
+    decay: "Checkpoint files",
+    precision: "Updates",
+    small: "Checkpoint files",
+    updates: "Updates",
+    freezing: "Freezing and declarations",
+    expected_update: "Freezing and declarations",
+    expected_frozen: "Freezing and declarations",
+    progress: "The run as a whole",
+    coverage: "The run as a whole",
+    saves: "Saves",
+    device: "The device",
+    layout: "Checkpoint files",
+    trend: "Checkpoint files",
+}
+_TITLES = {
+    value: title
+    for module, title in _SUBJECTS.items()
+    for value in vars(module).values()
+    if isinstance(value, Rule)
+}
+RULES = {rule.name: rule for rule in _TITLES}
+# In the order of each section's last module.
+SECTIONS = {
+    title: [rule for rule in _TITLES if _TITLES[rule] == title]
+    for title in reversed(dict.fromkeys(reversed(_SUBJECTS.values())))
 }
 
 
-def _collect() -> dict[str, list[Rule]]:
-    # A rule belongs to the first module that has it; later ones may import it.
-    homes: dict[Rule, str] = {}
-    for title, modules in _SECTIONS.items():
-        for module in modules:
-            for value in vars(module).values():
-                if isinstance(value, Rule):
-                    homes.setdefault(value, title)
-    return {title: [rule for rule in homes if homes[rule] == title] for title in _SECTIONS}
+def require_rule(name: str, own: Collection[str] = (), option: str = "") -> None:
+    if name not in RULES and name not in own:
+        nearest = get_close_matches(str(name), [*RULES, *own], n=1)
+        hint = f"Did you mean {nearest[0]!r}?" if nearest else "`ckpt-callbacks rules` lists them."
+        raise ValueError(f"{option}There is no rule called {name!r}. {hint}")
 
 
-SECTIONS = _collect()
-RULES = {rule.name: rule for rules in SECTIONS.values() for rule in rules}
-
-
-def find_rule(name: str) -> Rule:
-    if name in RULES:
-        return RULES[name]
-    nearest = get_close_matches(str(name), RULES, n=1)
-    hint = f"Did you mean {nearest[0]!r}?" if nearest else "`ckpt-callbacks rules` lists them."
-    raise ValueError(f"There is no rule called {name!r}. {hint}")
-
-
-def checked_severity(value: Any) -> dict[str, Override]:
+def checked_severity(value: Any, own: Collection[str] = ()) -> dict[str, Override]:
     """Validate the ``severity`` option."""
     if value is None:
         return {}
@@ -71,14 +78,6 @@ def checked_severity(value: Any) -> dict[str, Override]:
         )
     # YAML reads an unquoted `off` as False.
     levels = {name: "off" if level is False else level for name, level in value.items()}
-    checked: dict[str, Any] = {}
-    for name, level in levels.items():
-        try:
-            find_rule(name)
-        except ValueError as error:
-            raise ValueError(f"severity: {error}") from None
-        if level not in get_args(Override):
-            choices = ", ".join(map(repr, get_args(Override)))
-            raise ValueError(f"severity[{name!r}] must be one of {choices}, not {level!r}")
-        checked[name] = level
-    return checked
+    for name in levels:
+        require_rule(name, own, "severity: ")
+    return {name: checked_choice(f"severity[{name!r}]", levels[name], Override) for name in levels}

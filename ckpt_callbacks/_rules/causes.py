@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
 
 from ckpt_callbacks._core.dtypes import HALF_PRECISION
 from ckpt_callbacks._core.model.roles import weight_names
-from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence
+from ckpt_callbacks._core.readings import GradientReading
+from ckpt_callbacks._rules.evidence import (
+    Gradient,
+    RunEvidence,
+    TensorEvidence,
+    Tensors,
+    once_per_check,
+)
 
 _NOISE_RATIO = 1e-4
 _CONVERGED_RATIO = 1e-3
@@ -29,44 +36,42 @@ class Cause(Enum):
     UNEXPLAINED = "do not move although their optimizer steps (not-updating)"
 
 
-Idle = Mapping[Cause, list[TensorEvidence]]
-
-
-def idle_by_cause(run: RunEvidence) -> Idle:
-    idle = defaultdict(list)
-    for tensor in run.tensors.values():
+@once_per_check
+def idle(run: RunEvidence) -> Mapping[Cause, Tensors]:
+    by_cause: dict[Cause, Tensors] = {cause: [] for cause in Cause}
+    for tensor in run.trainable:
         if cause := cause_of(tensor, run):
-            idle[cause].append(tensor)
-    return idle
+            by_cause[cause].append(tensor)
+    return by_cause
 
 
 def cause_of(tensor: TensorEvidence, run: RunEvidence) -> Cause | None:
     """Why a tensor is not learning, or None when it is, should not, or cannot be judged yet."""
-    if not (tensor.trainable and tensor.checked and tensor.info.values):
+    if tensor.learning or not (tensor.trainable and tensor.checked and tensor.info.values):
         return None
-    if tensor.learning or tensor.expect_frozen or tensor.nonfinite:
+    if tensor.expect_frozen or tensor.nonfinite:
         return None
-    if run.has_optimizer and not tensor.held:
+    if run.steps.has_optimizer and not tensor.optimizer.held:
         return _cause_outside_the_optimizer(tensor)
-    if run.skipped_steps and not tensor.own_steps:
+    if run.steps.skipped and not tensor.own_steps:
         return Cause.SKIPPED
-    if tensor.unstepped_steps >= min(run.patience, run.age):
+    if tensor.optimizer.unstepped_steps >= min(run.patience, run.age):
         return Cause.UNSTEPPED
     if tensor.gradient is Gradient.NONE:
         return Cause.NO_GRADIENT
     if tensor.gradient is Gradient.DISCARDED:
         return Cause.DISCARDED
-    if tensor.rate == 0:
+    if tensor.optimizer.rate == 0:
         return Cause.ZERO_RATE
-    if tensor.gradient is Gradient.UNSURE or tensor.line_search or is_noise(tensor, run):
+    if tensor.gradient is Gradient.UNSURE or tensor.optimizer.line_search or is_noise(tensor, run):
         return None
     if tensor.gradient is Gradient.ZERO:
         return Cause.ZERO_GRADIENT
-    if rounds_away(tensor, tensor.highest_rate) and is_half_precision(tensor):
+    if rounds_away(tensor, tensor.optimizer.highest_rate) and is_half_precision(tensor):
         return Cause.ROUNDED
-    if rounds_away(tensor, tensor.rate):
+    if rounds_away(tensor, tensor.optimizer.rate):
         # A schedule's tail and a converged run both end here, in good health.
-        return None if tensor.has_learned or tensor.mastered else Cause.FAINT
+        return None if tensor.has_learned or tensor.optimizer.mastered else Cause.FAINT
     converged = tensor.gradient_size < _CONVERGED_RATIO * tensor.highest_gradient
     return None if converged and tensor.has_learned else Cause.UNEXPLAINED
 
@@ -87,7 +92,7 @@ def is_noise(tensor: TensorEvidence, run: RunEvidence) -> bool:
 
 
 def is_half_precision(tensor: TensorEvidence) -> bool:
-    return tensor.info.dtype in HALF_PRECISION and not tensor.mastered
+    return tensor.info.dtype in HALF_PRECISION and not tensor.optimizer.mastered
 
 
 def rounds_away(tensor: TensorEvidence, rate: float) -> bool:
@@ -103,27 +108,39 @@ def loses_precision(tensor: TensorEvidence, run: RunEvidence) -> bool:
         is_half_precision(tensor)
         and tensor.trainable
         and tensor.checked
-        and tensor.held
+        and tensor.optimizer.held
         and tensor.gradient is Gradient.PRESENT
-        and tensor.rate > 0
+        and tensor.optimizer.rate > 0
         and tensor.moved_share < 0.5
         and not (tensor.expect_frozen or tensor.nonfinite or is_noise(tensor, run))
-        and rounds_away(tensor, tensor.highest_rate)
+        and rounds_away(tensor, tensor.optimizer.highest_rate)
     )
 
 
-def split_by_intent(
-    tensors: Iterable[TensorEvidence], run: RunEvidence
-) -> tuple[list[TensorEvidence], list[TensorEvidence]]:
+def patience_left(run: RunEvidence, *causes: Cause) -> Iterator[int]:
+    """The steps until each tensor that is idle for one of these causes is due."""
+    for cause in causes:
+        for tensor in idle(run)[cause]:
+            # Layer drop and routing keep some tensor idle at all times: not worth extra checks.
+            resting = tensor.has_learned and cause is not Cause.UNEXPLAINED
+            if not (resting or loses_precision(tensor, run)):
+                yield run.patience - tensor.idle_steps
+
+
+def split_by_intent(tensors: Iterable[TensorEvidence], run: RunEvidence) -> tuple[Tensors, Tensors]:
     """Into (accidental, intended). Intent shows as eval mode while the learning modules train."""
     others_train = any(
-        tensor.held and tensor.gradient is Gradient.PRESENT and not tensor.in_eval
-        for tensor in run.tensors.values()
+        t.optimizer.held and t.gradient is Gradient.PRESENT and not _in_eval(t)
+        for t in run.trainable
     )
-    groups: tuple[list[TensorEvidence], list[TensorEvidence]] = ([], [])
+    groups: tuple[Tensors, Tensors] = ([], [])
     for tensor in tensors:
-        groups[others_train and tensor.in_eval].append(tensor)
+        groups[others_train and _in_eval(tensor)].append(tensor)
     return groups
+
+
+def _in_eval(tensor: TensorEvidence) -> bool:
+    return tensor.readings[GradientReading].in_eval
 
 
 def main_cause(tensors: Iterable[TensorEvidence], run: RunEvidence) -> Cause | None:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator
+from typing import NamedTuple
 
-from ckpt_callbacks._core.finding import Finding, Severity
+from ckpt_callbacks._core.readings import MovementReading, OutsiderReading, Unread
 from ckpt_callbacks._core.text import counted
-from ckpt_callbacks._rules.causes import Idle
-from ckpt_callbacks._rules.evidence import NO_TENSOR, RunEvidence, TensorEvidence, Unread
-from ckpt_callbacks._rules.phrases import about, switch_off
-from ckpt_callbacks._rules.rule import Rule
+from ckpt_callbacks._rules.evidence import RunEvidence, Tensors
+from ckpt_callbacks._rules.phrases import Wording, about, switch_off
+from ckpt_callbacks._rules.rule import Claims, Rule, claim
 from ckpt_callbacks._rules.stepping import STALL_BATCHES
 
 NOT_WATCHED = Rule(
@@ -27,6 +26,8 @@ NOT_WATCHED = Rule(
     "ParamUpdateMonitor(model, optimizer)  # without the critic",
     fix="Give the monitor every module that trains. Check the rest by comparing two checkpoints.",
     switch_off="When you know of the gap and accept it.",
+    shows="other",
+    per_process=True,
 )
 
 _WHY = {
@@ -39,67 +40,57 @@ _NEGLIGIBLE_SHARE = 0.01
 _ACCEPT = f"To accept the gap, pass {switch_off(NOT_WATCHED)}."
 
 
-def unreadable(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
-    by_reason: dict[Unread, list[TensorEvidence]] = defaultdict(list)
-    for tensor in run.unsaid(NOT_WATCHED, "warning", run.tensors.values()):
+class MonitorFault(NamedTuple):
+    text: str
+    step: int
+
+
+@NOT_WATCHED.judges(RunEvidence)
+def unreadable(run: RunEvidence) -> Claims:
+    by_reason: dict[Unread, Tensors] = defaultdict(list)
+    for tensor in run.tensors.values():
         # One check proves nothing: a snapshot that ran out of memory is taken again at the next.
         is_lasting = tensor.unread_checks > (0 if run.final else 1)
         if is_lasting and tensor.info.values and (tensor.trainable or tensor.expect_frozen):
-            by_reason[tensor.unread].append(tensor)
+            by_reason[tensor.readings[MovementReading].unread].append(tensor)
     for reason, tensors in by_reason.items():
-        yield about(
-            NOT_WATCHED,
-            "warning",
-            tensors,
-            run,
-            f"[is|are] not watched, because {_WHY[reason]}",
-            f"check them with `ckpt-callbacks compare` on two saves. {_ACCEPT}",
-            noun="tensor",
-        )
+        what = f"[is|are] not watched, because {_WHY[reason]}"
+        fix = f"check them with `ckpt-callbacks compare` on two saves. {_ACCEPT}"
+        yield about("warning", tensors, Wording(what, fix, noun="tensor"))
 
 
-def outside_the_model(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
-    watched = sum(tensor.info.values for tensor in run.trainable)
-    share = run.unwatched_values / max(watched + run.unwatched_values, 1)
-    severity: Severity = "warning" if share >= _NEGLIGIBLE_SHARE else "info"
-    if share and not run.has_said(NOT_WATCHED, severity, NO_TENSOR):
-        yield NOT_WATCHED.finding(
-            severity,
+@NOT_WATCHED.judges(RunEvidence)
+def outside_the_model(run: RunEvidence) -> Claims:
+    if unwatched := run.readings[OutsiderReading].unwatched_values:
+        share = unwatched / (unwatched + sum(tensor.info.values for tensor in run.trainable))
+        yield claim(
+            "warning" if share >= _NEGLIGIBLE_SHARE else "info",
             [],
-            f"The optimizer trains {counted(run.unwatched_values, 'value')} ({share:.1%} of all "
+            f"The optimizer trains {counted(unwatched, 'value')} ({share:.1%} of all "
             "that train) in tensors that are not part of the model, so they are not watched.",
             "give the monitor every module that trains, as in "
             '{"model": model, "loss": criterion}. Under a Trainer, make it a submodule of the '
             f"model. {_ACCEPT}",
-            run.step,
         )
 
 
-def uncounted_steps(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
+@NOT_WATCHED.judges(RunEvidence)
+def uncounted_steps(run: RunEvidence) -> Claims:
     # When most tensors move like this, batches are counted instead and nothing is missed.
-    is_long = run.stalled_batches >= (run.patience if run.final else STALL_BATCHES)
-    if not is_long or run.new_steps or not (run.age or run.has_learned):
-        return
-    moved = [tensor for tensor in run.trainable if tensor.moved and tensor.held]
-    if tensors := run.unsaid(NOT_WATCHED, "warning", moved):
-        yield about(
-            NOT_WATCHED,
-            "warning",
-            tensors,
-            run,
-            f"moved during {counted(run.stalled_batches, 'batch')} in which no optimizer was seen "
-            "to step, while most others stood still",
+    stalled = run.steps.stalled_batches
+    is_long = stalled >= (run.patience if run.final else STALL_BATCHES)
+    if is_long and not run.steps.new and (run.age or run.has_learned):
+        wording = Wording(
+            f"moved during {counted(stalled, 'batch')} in which no optimizer was seen to step, "
+            "while most others stood still",
             "pass None as the optimizer, so that every batch counts as a step.",
             detail="With no steps to count, nothing is logged or judged in that time.",
         )
+        yield about("warning", (t for t in run.trainable if t.moved and t.optimizer.held), wording)
 
 
-def switched_off(fault: str, step: int) -> Finding:
-    return NOT_WATCHED.finding(
-        "warning",
-        [],
-        "The monitor has switched itself off, and nothing after this step is checked.\n"
-        + textwrap.indent(fault, "  "),
-        "report this as a bug in ckpt-callbacks, with the text above.",
-        step,
-    )
+@NOT_WATCHED.judges(MonitorFault)
+def switched_off(fault: MonitorFault) -> Claims:
+    message = "The monitor has switched itself off, and nothing after this step is checked.\n"
+    fix = "report this as a bug in ckpt-callbacks, with the text above."
+    yield claim("warning", [], message + textwrap.indent(fault.text, "  "), fix)

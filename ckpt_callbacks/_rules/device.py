@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ckpt_callbacks._core.finding import Finding
-from ckpt_callbacks._rules.rule import Rule
+from ckpt_callbacks._core.device import DeviceReport
+from ckpt_callbacks._rules.rule import Claims, Rule, claim
 
 _WORTHWHILE_SPEEDUP = 1.5
 
@@ -31,13 +31,15 @@ SLOW_BF16 = Rule(
         'When bf16 is there to save memory, not time: `severity={"slow-bf16": "off"}`. '
         "`device_check=False` skips the whole check."
     ),
+    shows="other",
+    per_process=True,
 )
 
 
-def slow_bf16(
-    *, name: str, is_cpu: bool, support: str, speedup: float | None, in_use: bool
-) -> list[Finding]:
-    """``speedup`` is None when no timing can be trusted."""
+@SLOW_BF16.judges(DeviceReport)
+def slow_bf16(report: DeviceReport) -> Claims:
+    name, support = report.name, report.bf16_support
+    speedup = report.bf16_speedup if report.conclusive else None
     slow = speedup is not None and speedup < _WORTHWHILE_SPEEDUP
     if support == "emulated":
         evidence = f"{name} only emulates bf16"
@@ -46,7 +48,7 @@ def slow_bf16(
     elif slow:
         evidence = f"{name} gains little from bf16"
     else:
-        return []
+        return
     if speedup is not None:
         evidence += f": a bf16 matmul runs at {speedup:.2g}x the speed of fp32"
 
@@ -55,11 +57,12 @@ def slow_bf16(
             "check whether the device is shared or throttled, and time it again with "
             "`ckpt-callbacks device`. If it stays this slow, bf16 only saves memory here."
         )
-    elif is_cpu:
+    elif report.device_type == "cpu":
         fix = "train in fp32 on this CPU, unless you need the memory that bf16 saves."
     else:
         fix = "use fp16 mixed precision or fp32 on this device, or move to one with native bf16."
 
-    if in_use:
-        return [SLOW_BF16.finding("warning", [], f"This run uses bf16, but {evidence}.", fix)]
-    return [SLOW_BF16.finding("info", [], f"{evidence}. This matters only to runs in bf16.", fix)]
+    if "bfloat16" in (*report.parameter_dtypes, report.autocast_dtype):
+        yield claim("warning", [], f"This run uses bf16, but {evidence}.", fix)
+    else:
+        yield claim("info", [], f"{evidence}. This matters only to runs in bf16.", fix)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
 
-from ckpt_callbacks._core.finding import Finding, Severity
-from ckpt_callbacks._core.model.lora import LORA_KINDS
+from ckpt_callbacks._core.model.lora import LORA_KINDS, lora_pattern
+from ckpt_callbacks._core.model.names import owner_of
+from ckpt_callbacks._core.readings import OutsiderReading
+from ckpt_callbacks._core.repeats import Reported
 from ckpt_callbacks._core.text import counted
-from ckpt_callbacks._rules.causes import Idle
-from ckpt_callbacks._rules.evidence import RunEvidence, TensorEvidence
-from ckpt_callbacks._rules.phrases import about, switch_off
-from ckpt_callbacks._rules.rule import Rule
+from ckpt_callbacks._rules.evidence import RunEvidence, TensorEvidence, Tensors, names_of
+from ckpt_callbacks._rules.phrases import Wording, about, switch_off
+from ckpt_callbacks._rules.rule import Claims, Rule, claim
 
 NOTHING_TRAINABLE = Rule(
     name="nothing-trainable",
@@ -37,6 +37,7 @@ FROZEN_MOVED = Rule(
     example="backbone.requires_grad_(False)\noptimizer.zero_grad(set_to_none=False)",
     fix="Set .grad to None when you freeze: backbone.zero_grad(set_to_none=True).",
     switch_off="When frozen tensors should go on decaying.",
+    shows="wrong change",
 )
 
 FROZEN_MID_RUN = Rule(
@@ -67,6 +68,7 @@ MISSPELT_FREEZE = Rule(
     example="model.backbone.requires_grad = False  # a module has no such flag",
     fix="Call requires_grad_(False), which works on modules and parameters alike.",
     switch_off="When your own module uses an attribute of that name for something else.",
+    shows="other",
 )
 
 FROZEN_STATS_DRIFT = Rule(
@@ -80,75 +82,64 @@ FROZEN_STATS_DRIFT = Rule(
     example="backbone.requires_grad_(False)\nmodel.train()  # the backbone's BatchNorm adapts",
     fix="Call backbone.eval() after every model.train().",
     switch_off="When the statistics should adapt to the new data.",
+    shows="other",
 )
 
 _UNFREEZE_ADAPTERS = "load the adapter with is_trainable=True, or call model.set_adapter(name)."
 
 
-def nothing_trainable(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
+@NOTHING_TRAINABLE.judges(RunEvidence)
+def nothing_trainable(run: RunEvidence) -> Claims:
     # In between, a loop that toggles the flags has not yet shown that it does.
     if 0 < run.age < run.patience:
         return
-    severity: Severity = "warning" if run.has_learned else "error"
     parameters = [tensor for tensor in run.tensors.values() if not tensor.info.is_buffer]
     adapters = [t for t in parameters if t.info.kind in LORA_KINDS and not t.expect_frozen]
-    if not (run.trainable or run.outsiders):
-        if not run.has_said(NOTHING_TRAINABLE, severity):
-            fix = (
-                _UNFREEZE_ADAPTERS
-                if adapters
-                else "call requires_grad_(True) on what should learn."
-            )
-            yield NOTHING_TRAINABLE.finding(
-                severity,
-                [tensor.name for tensor in adapters or parameters],
-                f"None of the model's {counted(len(parameters), 'parameter tensor')} requires a "
-                f"gradient{', not even its adapters' if adapters else ''}.",
-                f"{fix} If the loop unfreezes them itself, pass {switch_off(NOTHING_TRAINABLE)}.",
-                run.step,
-            )
-        return
-    tensors = run.unsaid(NOTHING_TRAINABLE, "warning", adapters)
-    if tensors and not any(tensor.trainable or tensor.has_learned for tensor in adapters):
-        fix = f'{_UNFREEZE_ADAPTERS} If they should stay fixed, pass expect_frozen=["lora_*"].'
-        claim = "[is|are] frozen, and the model has no other adapter"
-        yield about(NOTHING_TRAINABLE, "warning", tensors, run, claim, fix, noun="adapter tensor")
-
-
-def frozen_moved(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
-    # One step on a gradient made just before the freeze is harmless.
-    moved = [
-        t for t in run.tensors.values() if t.moved and t.leftover_steps > 1 and not t.trainable
-    ]
-    if tensors := run.unsaid(FROZEN_MOVED, "error", moved):
-        yield about(
-            FROZEN_MOVED,
-            "error",
-            tensors,
-            run,
-            "still [holds|hold] an old .grad, so the optimizer keeps moving [it|them]",
-            "clear the gradient when you freeze: module.zero_grad(set_to_none=True).",
-            noun="frozen tensor",
+    if not (run.trainable or run.readings[OutsiderReading].tensors):
+        fix = _UNFREEZE_ADAPTERS if adapters else "call requires_grad_(True) on what should learn."
+        yield claim(
+            "warning" if run.has_learned else "error",
+            names_of(adapters or parameters),
+            f"None of the model's {counted(len(parameters), 'parameter tensor')} requires a "
+            f"gradient{', not even its adapters' if adapters else ''}.",
+            f"{fix} If the loop unfreezes them itself, pass {switch_off(NOTHING_TRAINABLE)}.",
+            once="run",
         )
+    elif adapters and not any(tensor.trainable or tensor.has_learned for tensor in adapters):
+        pattern = lora_pattern(adapters[0].name)
+        fix = f'{_UNFREEZE_ADAPTERS} If they should stay fixed, pass expect_frozen=["{pattern}"].'
+        what = "[is|are] frozen, and the model has no other adapter"
+        yield about("warning", adapters, Wording(what, fix, noun="adapter tensor"))
 
 
-def frozen_mid_run(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
-    by_time: dict[tuple[int, int], list[TensorEvidence]] = defaultdict(list)
+@FROZEN_MOVED.judges(RunEvidence)
+def frozen_moved(run: RunEvidence) -> Claims:
+    # One step on a gradient made just before the freeze is harmless.
+    stepped = (t for t in run.tensors.values() if t.leftover_steps > 1 and not t.trainable)
+    what = "still [holds|hold] an old .grad, so the optimizer keeps moving [it|them]"
+    fix = "clear the gradient when you freeze: module.zero_grad(set_to_none=True)."
+    yield about("error", (t for t in stepped if t.moved), Wording(what, fix, noun="frozen tensor"))
+
+
+@FROZEN_MID_RUN.judges(RunEvidence)
+def frozen_mid_run(run: RunEvidence) -> Claims:
+    by_time: dict[tuple[int, int], Tensors] = defaultdict(list)
     for tensor in run.tensors.values():
         if tensor.frozen_between and _stays_frozen(tensor, run):
             by_time[tensor.frozen_between].append(tensor)
     for (after, by), frozen in by_time.items():
-        if tensors := run.unsaid(FROZEN_MID_RUN, "info", frozen):
-            yield about(
-                FROZEN_MID_RUN,
-                "info",
-                tensors,
-                run,
-                f"that had been learning [was|were] frozen between steps {after:,} and {by:,}",
-                "none needed if that is meant. Otherwise call requires_grad_(True) on them again "
-                "after whatever turned it off.",
-                noun="tensor",
-            )
+        what = f"that had been learning [was|were] frozen between steps {after:,} and {by:,}"
+        fix = (
+            "none needed if that is meant. Otherwise call requires_grad_(True) on them again "
+            "after whatever turned it off."
+        )
+        yield about("info", frozen, Wording(what, fix, noun="tensor"))
+
+
+def freshly_frozen(run: RunEvidence, reported: Reported) -> set[str]:
+    """The frozen tensors that must be fingerprinted, to tell a freeze from a toggled flag."""
+    names = (tensor.name for tensor in run.tensors.values() if tensor.frozen_between)
+    return {name for name in names if not reported.has(FROZEN_MID_RUN.name, name=name)}
 
 
 def _stays_frozen(tensor: TensorEvidence, run: RunEvidence) -> bool:
@@ -157,39 +148,29 @@ def _stays_frozen(tensor: TensorEvidence, run: RunEvidence) -> bool:
     if run.final and run.age >= run.patience:
         return True
     # The turn of an optimizer that is not stepping may be yet to come.
-    waits = tensor.unstepped_steps >= run.patience
+    waits = tensor.optimizer.unstepped_steps >= run.patience
     return tensor.still_steps >= (run.long_patience if waits else run.patience)
 
 
-def misspelt_freeze(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
-    misspelt = [tensor for tensor in run.trainable if tensor.info.misspelling]
-    if tensors := run.unsaid(MISSPELT_FREEZE, "warning", misspelt):
+@MISSPELT_FREEZE.judges(RunEvidence)
+def misspelt_freeze(run: RunEvidence) -> Claims:
+    def wording(tensors: Tensors) -> Wording:
         written = " and ".join(sorted({f"`{tensor.info.misspelling}`" for tensor in tensors}))
-        yield about(
-            MISSPELT_FREEZE,
-            "warning",
-            tensors,
-            run,
+        return Wording(
             f"[is|are] still trainable, because {written} sets an attribute that torch never reads",
             "call requires_grad_(False) on the module or the parameter instead.",
             noun="tensor",
         )
 
+    yield about("warning", (tensor for tensor in run.trainable if tensor.info.misspelling), wording)
 
-def frozen_stats_drift(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
+
+@FROZEN_STATS_DRIFT.judges(RunEvidence)
+def frozen_stats_drift(run: RunEvidence) -> Claims:
     # The only buffers watched outside a declaration are those of frozen BatchNorm layers.
-    moved = [
-        t for t in run.tensors.values() if t.info.is_buffer and t.moved and not t.expect_frozen
-    ]
-    meant = {t.name.rpartition(".")[0] for under in run.expect_update.values() for t in under}
-    moved = [tensor for tensor in moved if tensor.name.rpartition(".")[0] not in meant]
-    if tensors := run.unsaid(FROZEN_STATS_DRIFT, "info", moved):
-        yield about(
-            FROZEN_STATS_DRIFT,
-            "info",
-            tensors,
-            run,
-            "of frozen BatchNorm layers [keeps|keep] moving, because the layers are in train mode",
-            "to hold them still, call .eval() on the frozen part after every model.train().",
-            noun="running statistic",
-        )
+    buffers = (t for t in run.tensors.values() if t.info.is_buffer and not t.expect_frozen)
+    meant = {owner_of(tensor.name) for under in run.expect_update.values() for tensor in under}
+    moved = (tensor for tensor in buffers if tensor.moved and owner_of(tensor.name) not in meant)
+    what = "of frozen BatchNorm layers [keeps|keep] moving, because the layers are in train mode"
+    fix = "to hold them still, call .eval() on the frozen part after every model.train()."
+    yield about("info", moved, Wording(what, fix, noun="running statistic"))

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 
-from ckpt_callbacks._core.finding import Finding, Severity
+from ckpt_callbacks._core.finding import Severity
 from ckpt_callbacks._core.model.lora import LORA_KINDS, zero_partners
 from ckpt_callbacks._core.model.roles import is_expert
+from ckpt_callbacks._core.readings import Forward
 from ckpt_callbacks._core.text import counted
-from ckpt_callbacks._rules.causes import Cause, Idle, split_by_intent
-from ckpt_callbacks._rules.evidence import Forward, Gradient, RunEvidence, TensorEvidence
-from ckpt_callbacks._rules.phrases import about, way_out
-from ckpt_callbacks._rules.rule import Rule
+from ckpt_callbacks._rules.causes import Cause, idle, patience_left, split_by_intent
+from ckpt_callbacks._rules.evidence import (
+    GRACE_STEPS,
+    Gradient,
+    RunEvidence,
+    Tensors,
+)
+from ckpt_callbacks._rules.phrases import SPARSE_ROUTING_FIX, Wording, about, way_out
+from ckpt_callbacks._rules.rule import Claims, Rule
 
 NO_GRADIENT = Rule(
     name="no-gradient",
@@ -28,6 +36,7 @@ NO_GRADIENT = Rule(
     example="features = self.encoder(x).detach()  # the encoder is cut off",
     fix="Remove the detach() or no_grad(), or call the module, as the finding says.",
     switch_off="For an unused pooler, a teacher or an idle tower: freeze it, or ignore it.",
+    cause=Cause.NO_GRADIENT,
 )
 
 GRADIENT_DISCARDED = Rule(
@@ -38,6 +47,7 @@ GRADIENT_DISCARDED = Rule(
     example="loss.backward()\noptimizer.zero_grad()  # too early\noptimizer.step()",
     fix="Call zero_grad() before backward() or after step().",
     switch_off="When a layer's gradient is cancelled on purpose, as in the first epoch of DINO.",
+    cause=Cause.DISCARDED,
 )
 
 ZERO_GRADIENT = Rule(
@@ -52,6 +62,7 @@ ZERO_GRADIENT = Rule(
     example="labels[:] = -100  # every label is masked",
     fix="Follow the path from these tensors to the loss, starting with the labels.",
     switch_off="When a loss term is weighted by 0 for a while, or a hinge loss is fully met.",
+    cause=Cause.ZERO_GRADIENT,
 )
 
 # For each state of the forward pass: what was seen, and what to do.
@@ -83,38 +94,44 @@ _BYPASSED_ADVICE = (
 _STEPS_TO_OPEN = 3
 
 
-def no_gradient(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
-    due = [tensor for tensor in idle[Cause.NO_GRADIENT] if run.is_due(tensor)]
+@NO_GRADIENT.judges(RunEvidence)
+def no_gradient(run: RunEvidence) -> Claims:
+    def wording(level: Severity, seen: str, fix: str, tensors: Tensors) -> Wording:
+        option = way_out(NO_GRADIENT, tensors, run, for_good=level == "error")
+        if len(tensors) == len(run.trainable):
+            fix += " Also check that backward() runs: a training_step must return its loss."
+        fix += f" If that is intended, call requires_grad_(False) on them or pass {option}."
+        return Wording(f"got no gradient in {_span(tensors)}", fix, detail=f"{seen}.")
+
+    if not (due := list(filter(run.is_due, idle(run)[Cause.NO_GRADIENT]))):
+        return
     experts, rest = _split_off_experts(due, run)
-    yield from _idle_experts(NO_GRADIENT, experts, run)
+    yield about("info", experts, _unrouted)
     fatal = _fatally_cut_off(rest, run)
-    groups: dict[tuple[Severity, tuple[str, str]], list[TensorEvidence]] = {}
+    groups: dict[tuple[Severity, str, str], Tensors] = defaultdict(list)
     for tensor in rest:
-        severity: Severity = "error" if tensor.name in fatal else "warning"
         advice = _BYPASSED_ADVICE if tensor.info.bypassed else _FORWARD_ADVICE[tensor.forward]
-        groups.setdefault((severity, advice), []).append(tensor)
-    for (severity, (seen, fix)), group in groups.items():
-        if tensors := run.unsaid(NO_GRADIENT, severity, group):
-            option = way_out(NO_GRADIENT, tensors, run, for_good=severity == "error")
-            if len(tensors) == len(run.trainable):
-                fix += " Also check that backward() runs: a training_step must return its loss."
-            yield about(
-                NO_GRADIENT,
-                severity,
-                tensors,
-                run,
-                f"got no gradient in {_span(tensors)}",
-                f"{fix} If that is intended, call requires_grad_(False) on them or pass {option}.",
-                detail=f"{seen}.",
-            )
+        groups[("error" if tensor.name in fatal else "warning", *advice)].append(tensor)
+    for key, group in groups.items():
+        yield about(key[0], group, partial(wording, *key))
 
 
-def _fatally_cut_off(tensors: list[TensorEvidence], run: RunEvidence) -> set[str]:
+@NO_GRADIENT.due
+def _steps_left(run: RunEvidence) -> Iterator[int]:
+    yield run.patience - run.age
+    yield from patience_left(run, Cause.NO_GRADIENT, Cause.DISCARDED, Cause.ZERO_GRADIENT)
+    if run.opening and run.age >= run.patience:
+        yield GRACE_STEPS
+
+
+def _fatally_cut_off(tensors: Tensors, run: RunEvidence) -> set[str]:
     if run.resumed or run.age > run.long_patience:
         return set()
     accidental, _ = split_by_intent(tensors, run)
     proven = [
-        t for t in accidental if t.held and t.idle_steps >= run.patience and not t.has_learned
+        t
+        for t in accidental
+        if t.optimizer.held and t.idle_steps >= run.patience and not t.has_learned
     ]
     cut_off = [tensor for tensor in proven if tensor.forward is Forward.RAN]
     model_values = sum(t.info.values for t in run.tensors.values() if not t.info.is_buffer)
@@ -130,81 +147,61 @@ def _fatally_cut_off(tensors: list[TensorEvidence], run: RunEvidence) -> set[str
     return set()
 
 
-def gradient_discarded(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
-    due = [tensor for tensor in idle[Cause.DISCARDED] if run.is_due(tensor)]
-    proven = any(tensor.idle_steps >= run.patience for tensor in due)
-    severity: Severity = "error" if proven and not run.has_learned else "warning"
-    if tensors := run.unsaid(GRADIENT_DISCARDED, severity, due):
-        yield about(
-            GRADIENT_DISCARDED,
-            severity,
-            tensors,
-            run,
+@GRADIENT_DISCARDED.judges(RunEvidence)
+def gradient_discarded(run: RunEvidence) -> Claims:
+    def wording(tensors: Tensors) -> Wording:
+        return Wording(
             f"got a gradient in backward that was gone by optimizer.step(), in {_span(tensors)}",
             "call zero_grad() before backward() or after step(), never between them. If they "
             f"are cleared on purpose, pass {way_out(GRADIENT_DISCARDED, tensors, run)}.",
         )
 
+    due = list(filter(run.is_due, idle(run)[Cause.DISCARDED]))
+    proven = any(tensor.idle_steps >= run.patience for tensor in due)
+    yield about("error" if proven and not run.has_learned else "warning", due, wording)
 
-def zero_gradient(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
-    if run.opening or (idle[Cause.DISCARDED] and not run.has_learned):
+
+@ZERO_GRADIENT.judges(RunEvidence)
+def zero_gradient(run: RunEvidence) -> Claims:
+    def wording(tensors: Tensors) -> Wording:
+        fix = "check that the labels are not all masked (-100) and that the loss is not scaled by 0"
+        if any(tensor.gradient is Gradient.PRESENT for tensor in run.trainable):
+            fix = "look after them for a factor of 0, dead ReLUs, round() or sign()"
+        decays = any(tensor.moved for tensor in tensors)
+        return Wording(
+            f"got a gradient of exactly zero in {_span(tensors)}",
+            f"{fix}. If that is intended, pass {way_out(ZERO_GRADIENT, tensors, run)}.",
+            detail="What movement there is comes from weight decay or momentum." if decays else "",
+        )
+
+    by_cause, least = idle(run), min(_STEPS_TO_OPEN, run.patience)
+    due = [t for t in by_cause[Cause.ZERO_GRADIENT] if run.is_due(t) and t.idle_steps >= least]
+    if not due or run.opening or (by_cause[Cause.DISCARDED] and not run.has_learned):
         return
     # While a LoRA B matrix is stuck at zero for a cause of its own, its A gets zeros.
-    stuck = {t.name for cause in Cause if cause is not Cause.ZERO_GRADIENT for t in idle[cause]}
+    stuck = {t.name for cause in Cause if cause is not Cause.ZERO_GRADIENT for t in by_cause[cause]}
     partners = zero_partners(run.tensors)
-    due = [
-        tensor
-        for tensor in idle[Cause.ZERO_GRADIENT]
-        if run.is_due(tensor)
-        and tensor.idle_steps >= min(_STEPS_TO_OPEN, run.patience)
-        and partners.get(tensor.name) not in stuck
-    ]
-    experts, rest = _split_off_experts(due, run)
-    yield from _idle_experts(ZERO_GRADIENT, experts, run)
-    if not (tensors := run.unsaid(ZERO_GRADIENT, "warning", rest)):
-        return
-    if any(tensor.gradient is Gradient.PRESENT for tensor in run.trainable):
-        fix = "look after them for a factor of 0, dead ReLUs, round() or sign()"
-    else:
-        fix = "check that the labels are not all masked (-100) and that the loss is not scaled by 0"
-    decays = any(tensor.moved for tensor in tensors)
-    yield about(
-        ZERO_GRADIENT,
-        "warning",
-        tensors,
-        run,
-        f"got a gradient of exactly zero in {_span(tensors)}",
-        f"{fix}. If that is intended, pass {way_out(ZERO_GRADIENT, tensors, run)}.",
-        detail="What movement there is comes from weight decay or momentum." if decays else "",
-    )
+    experts, rest = _split_off_experts([t for t in due if partners.get(t.name) not in stuck], run)
+    yield about("info", experts, _unrouted)
+    yield about("warning", rest, wording)
 
 
-def _span(tensors: list[TensorEvidence]) -> str:
+def _span(tensors: Tensors) -> str:
     steps = counted(min(tensor.idle_steps for tensor in tensors), "step")
     return f"the last {steps}" if any(tensor.has_learned for tensor in tensors) else steps
 
 
-def _is_expert(tensor: TensorEvidence) -> bool:
-    return is_expert(tensor.name, tensor.info.kind)
-
-
-def _split_off_experts(
-    tensors: list[TensorEvidence], run: RunEvidence
-) -> tuple[list[TensorEvidence], list[TensorEvidence]]:
+def _split_off_experts(tensors: Tensors, run: RunEvidence) -> tuple[Tensors, Tensors]:
     """Idle experts are normal as long as other experts learn."""
-    if tensors and any(tensor.learning and _is_expert(tensor) for tensor in run.trainable):
-        return [t for t in tensors if _is_expert(t)], [t for t in tensors if not _is_expert(t)]
-    return [], tensors
+    experts = {tensor for tensor in run.trainable if is_expert(tensor.name, tensor.info.kind)}
+    if not any(expert.learning for expert in experts):
+        return [], tensors
+    return [t for t in tensors if t in experts], [t for t in tensors if t not in experts]
 
 
-def _idle_experts(rule: Rule, experts: list[TensorEvidence], run: RunEvidence) -> Iterator[Finding]:
-    if tensors := run.unsaid(rule, "info", experts):
-        yield about(
-            rule,
-            "info",
-            tensors,
-            run,
-            f"had nothing routed to [it|them] in {_span(tensors)}, while other experts learned",
-            "none needed if routing is sparse. If it lasts, check the load-balancing loss.",
-            noun="expert tensor",
-        )
+def _unrouted(experts: Tensors) -> Wording:
+    return Wording(
+        f"had nothing routed to [it|them] in {_span(experts)}, while other experts learned",
+        SPARSE_ROUTING_FIX,
+        noun="expert tensor",
+    )

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from ckpt_callbacks._core.finding import Finding, Severity
+from ckpt_callbacks._core.readings import OutsiderReading
 from ckpt_callbacks._core.text import counted
-from ckpt_callbacks._rules.causes import Cause, Idle, split_by_intent
-from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence
-from ckpt_callbacks._rules.phrases import about, way_out
-from ckpt_callbacks._rules.rule import Rule
-
-# Steps that a tensor gets to show that something other than an optimizer updates it.
-GRACE_STEPS = 3
+from ckpt_callbacks._rules.causes import Cause, idle, split_by_intent
+from ckpt_callbacks._rules.evidence import (
+    GRACE_STEPS,
+    Gradient,
+    RunEvidence,
+    TensorEvidence,
+    Tensors,
+)
+from ckpt_callbacks._rules.phrases import Wording, about, way_out
+from ckpt_callbacks._rules.rule import Claims, Rule
 
 NOT_IN_OPTIMIZER = Rule(
     name="not-in-optimizer",
@@ -37,6 +40,7 @@ NOT_IN_OPTIMIZER = Rule(
         "When part of the model is left out on purpose. requires_grad_(False) is better still, "
         "since it also saves the gradients."
     ),
+    cause=Cause.LEFT_OUT,
 )
 
 STALE_OPTIMIZER = Rule(
@@ -54,6 +58,7 @@ STALE_OPTIMIZER = Rule(
     ),
     fix="Create the optimizer after the last change to the model.",
     switch_off="When the new tensors should stay fixed: name them in expect_frozen.",
+    cause=Cause.LEFT_OUT,
 )
 
 UNREGISTERED_PARAMETER = Rule(
@@ -70,16 +75,91 @@ UNREGISTERED_PARAMETER = Rule(
         "nn.Parameter(tensor.to(...)) with the conversion inside."
     ),
     switch_off="When a fixed network is hidden on purpose: call requires_grad_(False) on it.",
+    cause=Cause.LEFT_OUT,
 )
 
 
-def left_out(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
-    tensors = [tensor for tensor in idle[Cause.LEFT_OUT] if _has_waited(tensor, run)]
-    accidental, intended = split_by_intent(tensors, run)
-    proven = {tensor.name for tensor in accidental if _is_proven(tensor, run)}
-    doubtful = [tensor for tensor in accidental if tensor.name not in proven]
-    yield from _findings("error", [t for t in accidental if t.name in proven], run)
-    yield from _findings("warning", doubtful + intended, run)
+_UNHELD = "[gets|get] gradients, but no optimizer holds [it|them]"
+_REGISTER = {
+    "container": "replace the plain list or dict with nn.ModuleList, nn.ModuleDict or "
+    "nn.ParameterList",
+    "cast": "write nn.Parameter(tensor.to(...)) instead of nn.Parameter(tensor).to(...)",
+}
+
+
+@NOT_IN_OPTIMIZER.judges(RunEvidence)
+def not_in_optimizer(run: RunEvidence) -> Claims:
+    def wording(tensors: Tensors) -> Wording:
+        detail = ""
+        if run.managed and all(tensor.info.beside_statistics for tensor in tensors):
+            detail = (
+                "The fine-tuning callback left these BatchNorm layers trainable. With "
+                "train_bn=False it never adds them to the optimizer, not even when it unfreezes "
+                "the rest."
+            )
+            fix = "pass train_bn=True, or add them to the optimizer yourself."
+        elif run.managed or run.age > tensors[0].waited_steps + GRACE_STEPS:
+            fix = "call optimizer.add_param_group() with these tensors when you unfreeze them."
+        else:
+            fix = "create the optimizer after adding these modules, from all of their parameters."
+        return Wording(
+            _UNHELD, f"{fix} {_otherwise(NOT_IN_OPTIMIZER, tensors, run)}", detail=detail
+        )
+
+    if not run.readings[OutsiderReading].stale:
+        yield from _left_out(run, wording, unregistered=False)
+
+
+@NOT_IN_OPTIMIZER.due
+def _grace_left(run: RunEvidence) -> Iterator[int]:
+    yield GRACE_STEPS - run.age
+    yield from (GRACE_STEPS - tensor.waited_steps for tensor in idle(run)[Cause.LEFT_OUT])
+
+
+@STALE_OPTIMIZER.judges(RunEvidence)
+def stale_optimizer(run: RunEvidence) -> Claims:
+    def wording(tensors: Tensors) -> Wording:
+        return Wording(
+            _UNHELD,
+            "create the optimizer after the last change to the model: a new head, "
+            "resize_token_embeddings, deepcopy, load_state_dict(assign=True) or fully_shard. "
+            + _otherwise(STALE_OPTIMIZER, tensors, run),
+            detail=f"The optimizer holds {counted(stale, 'tensor')} that the model no longer "
+            "uses, so it was built before the model's tensors were replaced.",
+        )
+
+    if stale := run.readings[OutsiderReading].stale:
+        yield from _left_out(run, wording, unregistered=False)
+
+
+@UNREGISTERED_PARAMETER.judges(RunEvidence)
+def unregistered_parameter(run: RunEvidence) -> Claims:
+    def wording(tensors: Tensors) -> Wording:
+        ways = {tensor.info.unregistered for tensor in tensors}
+        fixes = ", and ".join(fix for way, fix in _REGISTER.items() if way in ways)
+        return Wording(
+            "[gets|get] gradients, but model.parameters() does not list [it|them], so no "
+            "optimizer or checkpoint holds [it|them]",
+            f"{fixes}. {_otherwise(UNREGISTERED_PARAMETER, tensors, run)}",
+        )
+
+    yield from _left_out(run, wording, unregistered=True)
+
+
+def _left_out(
+    run: RunEvidence, wording: Callable[[Tensors], Wording], unregistered: bool
+) -> Claims:
+    if not (waited := [t for t in idle(run)[Cause.LEFT_OUT] if _has_waited(t, run)]):
+        return
+    accidental, intended = split_by_intent(waited, run)
+    proven = [tensor for tensor in accidental if _is_proven(tensor, run)]
+    doubtful = [tensor for tensor in accidental if not _is_proven(tensor, run)]
+    for tensors in (proven, doubtful + intended):
+        # Zero gradients alone prove nothing: a loss term may be weighted by 0 until its turn comes.
+        has_gradient = any(tensor.gradient is Gradient.PRESENT for tensor in tensors)
+        if has_gradient or any(tensor.waited_steps >= run.patience for tensor in tensors):
+            own = (tensor for tensor in tensors if bool(tensor.info.unregistered) == unregistered)
+            yield about("error" if has_gradient and tensors is proven else "warning", own, wording)
 
 
 def _has_waited(tensor: TensorEvidence, run: RunEvidence) -> bool:
@@ -100,76 +180,6 @@ def _is_proven(tensor: TensorEvidence, run: RunEvidence) -> bool:
     return in_time and not (tensor.has_learned or run.managed)
 
 
-def _findings(
-    severity: Severity, tensors: list[TensorEvidence], run: RunEvidence
-) -> Iterator[Finding]:
-    # Zero gradients alone prove nothing: a loss term may be weighted by 0 until its turn comes.
-    if not any(t.gradient is Gradient.PRESENT or t.waited_steps >= run.patience for t in tensors):
-        return
-    if not any(tensor.gradient is Gradient.PRESENT for tensor in tensors):
-        severity = "warning"
-    for rule in (UNREGISTERED_PARAMETER, STALE_OPTIMIZER, NOT_IN_OPTIMIZER):
-        tensors = run.unsaid(rule, severity, tensors)
-    if hidden := [tensor for tensor in tensors if tensor.info.unregistered]:
-        yield _unregistered(severity, hidden, run)
-    if registered := [tensor for tensor in tensors if not tensor.info.unregistered]:
-        yield (_stale if run.stale_outsiders else _not_in_optimizer)(severity, registered, run)
-
-
-def _otherwise(rule: Rule, tensors: list[TensorEvidence], run: RunEvidence) -> str:
+def _otherwise(rule: Rule, tensors: Tensors, run: RunEvidence) -> str:
     option = way_out(rule, tensors, run, for_good=True)
     return f"If they should stay fixed, call requires_grad_(False) on them or pass {option}."
-
-
-def _not_in_optimizer(
-    severity: Severity, tensors: list[TensorEvidence], run: RunEvidence
-) -> Finding:
-    detail = ""
-    if run.managed and all(tensor.info.beside_statistics for tensor in tensors):
-        detail = (
-            "The fine-tuning callback left these BatchNorm layers trainable. With train_bn=False "
-            "it never adds them to the optimizer, not even when it unfreezes the rest."
-        )
-        fix = "pass train_bn=True, or add them to the optimizer yourself."
-    elif run.managed or run.age > tensors[0].waited_steps + GRACE_STEPS:
-        fix = "call optimizer.add_param_group() with these tensors when you unfreeze them."
-    else:
-        fix = "create the optimizer after adding these modules, from all of their parameters."
-    claim = "[gets|get] gradients, but no optimizer holds [it|them]"
-    fix = f"{fix} {_otherwise(NOT_IN_OPTIMIZER, tensors, run)}"
-    return about(NOT_IN_OPTIMIZER, severity, tensors, run, claim, fix, detail=detail)
-
-
-def _stale(severity: Severity, tensors: list[TensorEvidence], run: RunEvidence) -> Finding:
-    return about(
-        STALE_OPTIMIZER,
-        severity,
-        tensors,
-        run,
-        "[gets|get] gradients, but no optimizer holds [it|them]",
-        "create the optimizer after the last change to the model: a new head, "
-        "resize_token_embeddings, deepcopy, load_state_dict(assign=True) or fully_shard. "
-        + _otherwise(STALE_OPTIMIZER, tensors, run),
-        detail=f"The optimizer holds {counted(run.stale_outsiders, 'tensor')} that the model no "
-        "longer uses, so it was built before the model's tensors were replaced.",
-    )
-
-
-def _unregistered(severity: Severity, tensors: list[TensorEvidence], run: RunEvidence) -> Finding:
-    ways = {tensor.info.unregistered for tensor in tensors}
-    fixes = []
-    if "container" in ways:
-        fixes.append(
-            "replace the plain list or dict with nn.ModuleList, nn.ModuleDict or nn.ParameterList"
-        )
-    if "cast" in ways:
-        fixes.append("write nn.Parameter(tensor.to(...)) instead of nn.Parameter(tensor).to(...)")
-    return about(
-        UNREGISTERED_PARAMETER,
-        severity,
-        tensors,
-        run,
-        "[gets|get] gradients, but model.parameters() does not list [it|them], so no optimizer "
-        "or checkpoint holds [it|them]",
-        f"{', and '.join(fixes)}. {_otherwise(UNREGISTERED_PARAMETER, tensors, run)}",
-    )

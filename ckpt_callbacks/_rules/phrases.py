@@ -4,47 +4,55 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
-from ckpt_callbacks._core.finding import Finding, Severity
+from ckpt_callbacks._core.finding import Severity
 from ckpt_callbacks._core.model.lora import lora_pattern
 from ckpt_callbacks._core.patterns import Patterns
 from ckpt_callbacks._core.text import counted, listed
-from ckpt_callbacks._rules.evidence import RunEvidence, TensorEvidence
-from ckpt_callbacks._rules.rule import Rule
+from ckpt_callbacks._rules.evidence import RunEvidence, TensorEvidence, Tensors, names_of
+from ckpt_callbacks._rules.rule import Claim, Once, Rule
 
+SPARSE_ROUTING_FIX = "none needed if routing is sparse. If it lasts, check the load-balancing loss."
 _MOST_PATTERNS = 5
 _VERB_FORMS = re.compile(r"\[(\w+)\|(\w+)\]")
 
 
+class Wording(NamedTuple):
+    what: str  # follows the count of tensors, with ``[singular|plural]`` words
+    fix: str
+    noun: str = "trainable tensor"
+    detail: str = ""
+
+
 def about(
-    rule: Rule,
-    severity: Severity,
-    tensors: Sequence[TensorEvidence],
-    run: RunEvidence,
-    claim: str,
-    fix: str,
-    *,
-    noun: str = "trainable tensor",
-    detail: str = "",
-) -> Finding:
-    """A finding on tensors. ``claim`` follows their count, with ``[singular|plural]`` words."""
-    names = [tensor.name for tensor in tensors]
-    values = sum(tensor.info.values for tensor in tensors)
-    claim = _VERB_FORMS.sub(r"\1" if len(names) == 1 else r"\2", claim)
-    lines = [f"{counted(len(names), noun)} ({counted(values, 'value')}) {claim}:", listed(names)]
-    return rule.finding(severity, names, "\n".join([*lines, detail]).rstrip(), fix, run.step)
+    level: Severity,
+    tensors: Iterable[TensorEvidence],
+    wording: Wording | Callable[[Tensors], Wording],
+    once: Once = "tensor",
+) -> Claim:
+    """A claim on live tensors. A function for ``wording`` gets those that end up reported."""
+    by_name = {tensor.name: tensor for tensor in tensors}
+
+    def explain(names: list[str]) -> tuple[str, str]:
+        named = [by_name[name] for name in names]
+        what, fix, noun, detail = wording(named) if callable(wording) else wording
+        what = _VERB_FORMS.sub(r"\1" if len(names) == 1 else r"\2", what)
+        values = counted(sum(tensor.info.values for tensor in named), "value")
+        lines = [f"{counted(len(names), noun)} ({values}) {what}:", listed(names), detail]
+        return "\n".join(lines).rstrip(), fix
+
+    return Claim(level, list(by_name), explain, once)
 
 
 def switch_off(rule: Rule) -> str:
     return f'severity={{"{rule.name}":"off"}}'
 
 
-def way_out(
-    rule: Rule, tensors: Sequence[TensorEvidence], run: RunEvidence, for_good: bool = False
-) -> str:
+def way_out(rule: Rule, tensors: Tensors, run: RunEvidence, for_good: bool = False) -> str:
     """The option to paste when these tensors are idle on purpose, ``for_good`` or for a while."""
-    patterns = _covering_patterns([tensor.name for tensor in tensors], run)
+    patterns = _covering_patterns(names_of(tensors), run)
     if patterns is None:
         return switch_off(rule)
     # expect_frozen would go on to object to a late start, weight decay or running statistics.

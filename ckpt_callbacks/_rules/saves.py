@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._core.text import counted, listed, printable
-from ckpt_callbacks._rules.rule import Rule
+from ckpt_callbacks._rules.rule import Claims, Rule, claim
 
 CHECKPOINT_INCOMPLETE = Rule(
     name="checkpoint-incomplete",
@@ -21,6 +19,7 @@ CHECKPOINT_INCOMPLETE = Rule(
     example="peft_model.save_pretrained(path, state_dict=compiled_model.state_dict())",
     fix="Save from the unwrapped model, with a gathered state dict under its own names.",
     switch_off="When the missing tensors are saved somewhere else, or merged into the base.",
+    shows="other",
 )
 
 CHECKPOINT_STALE = Rule(
@@ -34,11 +33,14 @@ CHECKPOINT_STALE = Rule(
     example="initial = copy.deepcopy(model)\n...\ntorch.save(initial.state_dict(), path)",
     fix="Take the state dict from the model that trains, at the time of the save.",
     switch_off="When you save a best-so-far copy, or an average that has not started yet.",
+    shows="wrong change",
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class SaveEvidence:
+    """A checkpoint just saved, held against the live model."""
+
     path: str
     step: int
     learned: list[str]
@@ -48,33 +50,35 @@ class SaveEvidence:
     kept_elsewhere: bool  # an engine saves the weights in files of its own
 
 
-def judge_save(save: SaveEvidence) -> Iterator[Finding]:
+@CHECKPOINT_INCOMPLETE.judges(SaveEvidence)
+def checkpoint_incomplete(save: SaveEvidence) -> Claims:
     path = printable(save.path)
     if save.empty:
-        yield CHECKPOINT_INCOMPLETE.finding(
+        yield claim(
             "warning" if save.kept_elsewhere else "error",
             save.learned,
             f"The checkpoint just saved holds no values at all:\n  {path}",
             "save from the unwrapped model. peft drops names that carry a wrapper's prefix, and "
             "a sharded model must be gathered first: accelerator.get_state_dict(model).",
-            save.step,
         )
     elif save.missing:
-        yield CHECKPOINT_INCOMPLETE.finding(
+        yield claim(
             "warning",
             save.missing,
             f"The checkpoint just saved lacks {counted(len(save.missing), 'trained tensor')}:\n"
             f"{listed(save.missing)}\nIt is at:\n  {path}",
             "save everything that trains. With peft, name these modules in modules_to_save.",
-            save.step,
         )
+
+
+@CHECKPOINT_STALE.judges(SaveEvidence)
+def checkpoint_stale(save: SaveEvidence) -> Claims:
     if save.stale:
-        yield CHECKPOINT_STALE.finding(
+        yield claim(
             "warning",
             save.stale,
             "The checkpoint just saved holds old values of "
             f"{counted(len(save.stale), 'trained tensor')}:\n"
-            f"{listed(save.stale)}\nIt is at:\n  {path}",
+            f"{listed(save.stale)}\nIt is at:\n  {printable(save.path)}",
             "take the state dict from the model that trains, not from an earlier copy of it.",
-            save.step,
         )

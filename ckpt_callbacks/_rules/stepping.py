@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ckpt_callbacks._core.finding import Finding, Severity
+from ckpt_callbacks._core.finding import Severity
 from ckpt_callbacks._core.text import counted
-from ckpt_callbacks._rules.causes import Cause, Idle
-from ckpt_callbacks._rules.evidence import RunEvidence
-from ckpt_callbacks._rules.phrases import about, switch_off
-from ckpt_callbacks._rules.rule import Rule
+from ckpt_callbacks._rules.causes import Cause, idle
+from ckpt_callbacks._rules.evidence import RunEvidence, Tensors, names_of
+from ckpt_callbacks._rules.phrases import Wording, about, switch_off
+from ckpt_callbacks._rules.rule import Claims, Rule, claim
 
 # More batches than anyone accumulates over.
 STALL_BATCHES = 1024
@@ -19,6 +19,20 @@ SKIPS_TO_STOP = 50
 # Optimizers that take turns have each had one by this step.
 _STEPS_IN_A_ROUND = 6
 _MUCH_OF_THE_RUN = 0.2
+
+STEPS_SKIPPED = Rule(
+    name="steps-skipped",
+    summary="The gradient scaler skips step after step.",
+    level=f"warning at {SKIPS_TO_WARN} in a row, error at {SKIPS_TO_STOP}",
+    meaning=(
+        "A scaler skips a step when a gradient is NaN or Inf, and halves its scale. When the "
+        "skips go on, the scale is not the cause: the forward or backward pass makes NaN itself."
+    ),
+    example="loss = (prediction - target).sqrt().mean()  # NaN for every negative error",
+    fix="Find the first NaN with torch.autograd.detect_anomaly(), or train in bf16.",
+    switch_off="When the scaler starts from a very high scale on purpose.",
+    urgent=True,
+)
 
 NEVER_STEPPED = Rule(
     name="never-stepped",
@@ -33,18 +47,6 @@ NEVER_STEPPED = Rule(
     switch_off="When an optimizer starts late or optimizers alternate in long phases.",
 )
 
-STEPS_SKIPPED = Rule(
-    name="steps-skipped",
-    summary="The gradient scaler skips step after step.",
-    level=f"warning at {SKIPS_TO_WARN} in a row, error at {SKIPS_TO_STOP}",
-    meaning=(
-        "A scaler skips a step when a gradient is NaN or Inf, and halves its scale. When the "
-        "skips go on, the scale is not the cause: the forward or backward pass makes NaN itself."
-    ),
-    example="loss = (prediction - target).sqrt().mean()  # NaN for every negative error",
-    fix="Find the first NaN with torch.autograd.detect_anomaly(), or train in bf16.",
-    switch_off="When the scaler starts from a very high scale on purpose.",
-)
 
 ZERO_LR = Rule(
     name="zero-lr",
@@ -63,76 +65,79 @@ ZERO_LR = Rule(
 )
 
 
-def never_stepped(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
-    tensors = idle[Cause.UNSTEPPED]
-    if run.stalled_batches and not run.age:
-        if tensors and not run.has_learned:
-            yield from _nothing_stepped(run, [tensor.name for tensor in tensors])
-        return
-    if run.stalled_batches >= STALL_BATCHES and not any(t.moved for t in run.trainable):
-        yield from _nothing_stepped(run, [tensor.name for tensor in run.trainable])
-        return
-    short_run = run.final and run.age >= _STEPS_IN_A_ROUND
-    due = [
-        tensor
-        for tensor in tensors
-        if tensor.unstepped_steps >= run.patience
-        or (short_run and tensor.unstepped_steps == run.age)
-    ]
-    if due := run.unsaid(NEVER_STEPPED, "warning", due):
-        steps = counted(min(tensor.unstepped_steps for tensor in due), "step")
-        yield about(
-            NEVER_STEPPED,
-            "warning",
-            due,
-            run,
-            f"[is|are] in an optimizer that did not step while the others took {steps}",
-            "call step() on it too. Under a gradient scaler, also check its gradients for NaN. If "
-            f"it waits on purpose, pass {switch_off(NEVER_STEPPED)}.",
-        )
-
-
-def _nothing_stepped(run: RunEvidence, names: list[str]) -> Iterator[Finding]:
-    proven = run.stalled_batches >= run.patience and (run.not_accumulating or run.final)
-    severity: Severity = "error" if proven and not run.age else "warning"
-    overdue = proven or run.final or run.stalled_batches >= STALL_BATCHES
-    if overdue and not run.has_said(NEVER_STEPPED, severity):
-        yield NEVER_STEPPED.finding(
-            severity,
-            names,
-            f"No optimizer has stepped in {counted(run.stalled_batches, 'batch')}, and no "
-            "weight has moved.",
-            "call optimizer.step() after backward(). If it is under a condition, check that the "
-            "condition is ever true.",
-            run.step,
-        )
-
-
-def steps_skipped(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
-    severity: Severity = "error" if run.skipped_steps >= SKIPS_TO_STOP else "warning"
-    never_ran = run.final and run.skipped_steps > 0 and not run.age
-    if (run.skipped_steps >= SKIPS_TO_WARN or never_ran) and not run.has_said(
-        STEPS_SKIPPED, severity
-    ):
-        yield STEPS_SKIPPED.finding(
-            severity,
-            [tensor.name for tensor in run.trainable],
-            f"The gradient scaler has skipped {counted(run.skipped_steps, 'step')} in a row, "
+@STEPS_SKIPPED.judges(RunEvidence)
+def steps_skipped(run: RunEvidence) -> Claims:
+    skipped = run.steps.skipped
+    if skipped >= SKIPS_TO_WARN or (run.final and skipped and not run.age):
+        yield claim(
+            "error" if skipped >= SKIPS_TO_STOP else "warning",
+            names_of(run.trainable),
+            f"The gradient scaler has skipped {counted(skipped, 'step')} in a row, "
             "because the gradients hold NaN or Inf. No weight has been updated in that time.",
             "find the first NaN with torch.autograd.detect_anomaly(), and check the inputs. If "
             "the forward pass overflows in fp16, train in bf16.",
-            run.step,
+            once="run",
         )
 
 
-def zero_lr(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
+@STEPS_SKIPPED.due
+def _skips_left(run: RunEvidence) -> Iterator[int]:
+    if skipped := run.steps.skipped:
+        yield from (SKIPS_TO_WARN - skipped, SKIPS_TO_STOP - skipped)
+
+
+@NEVER_STEPPED.judges(RunEvidence)
+def never_stepped(run: RunEvidence) -> Claims:
+    tensors, stalled = idle(run)[Cause.UNSTEPPED], run.steps.stalled_batches
+    if stalled and not run.age:
+        if tensors and not run.has_learned:
+            yield from _nothing_stepped(run, tensors)
+    elif stalled >= STALL_BATCHES and not any(tensor.moved for tensor in run.trainable):
+        yield from _nothing_stepped(run, run.trainable)
+    else:
+        is_short = run.final and run.age >= _STEPS_IN_A_ROUND
+        enough = min(run.patience, run.age) if is_short else run.patience
+        due = (tensor for tensor in tensors if tensor.optimizer.unstepped_steps >= enough)
+        yield about("warning", due, _one_never_stepped)
+
+
+def _one_never_stepped(tensors: Tensors) -> Wording:
+    steps = counted(min(tensor.optimizer.unstepped_steps for tensor in tensors), "step")
+    return Wording(
+        f"[is|are] in an optimizer that did not step while the others took {steps}",
+        "call step() on it too. Under a gradient scaler, also check its gradients for NaN. If "
+        f"it waits on purpose, pass {switch_off(NEVER_STEPPED)}.",
+    )
+
+
+def _nothing_stepped(run: RunEvidence, tensors: Tensors) -> Claims:
+    stalled = run.steps.stalled_batches
+    proven = stalled >= run.patience and (run.steps.not_accumulating or run.final)
+    if proven or run.final or stalled >= STALL_BATCHES:
+        yield claim(
+            "error" if proven and not run.age else "warning",
+            names_of(tensors),
+            f"No optimizer has stepped in {counted(stalled, 'batch')}, and no weight has moved.",
+            "call optimizer.step() after backward(). If it is under a condition, check that the "
+            "condition is ever true.",
+            once="run",
+        )
+
+
+@NEVER_STEPPED.due
+def _turns_left(run: RunEvidence) -> Iterator[int]:
+    return (run.patience - t.optimizer.unstepped_steps for t in idle(run)[Cause.UNSTEPPED])
+
+
+@ZERO_LR.judges(RunEvidence)
+def zero_lr(run: RunEvidence) -> Claims:
     has_learned = run.has_learned or run.resumed
-    spent = run.zero_rate_steps >= run.patience
-    if not (spent or (run.final and run.zero_rate_steps > 1 and not has_learned)):
+    spent = run.steps.at_zero_rate >= run.patience
+    if not (spent or (run.final and run.steps.at_zero_rate > 1 and not has_learned)):
         return
-    tensors = [tensor for tensor in run.trainable if tensor.held]
-    scheduled = any(tensor.scheduled for tensor in tensors)
-    message = f"Every learning rate has been 0 for {counted(run.zero_rate_steps, 'step')}"
+    tensors = [tensor for tensor in run.trainable if tensor.optimizer.held]
+    scheduled = any(tensor.optimizer.scheduled for tensor in tensors)
+    message = f"Every learning rate has been 0 for {counted(run.steps.at_zero_rate, 'step')}"
     severity: Severity
     if has_learned:
         remaining = 0.0 if run.progress is None else 1 - run.progress
@@ -150,5 +155,9 @@ def zero_lr(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
         severity = "error" if spent else "warning"
         message += ", so nothing has learned. No scheduler is there to raise it."
         fix = f"set a positive lr. If you raise it by hand later, pass {switch_off(ZERO_LR)}."
-    if not run.has_said(ZERO_LR, severity):
-        yield ZERO_LR.finding(severity, [tensor.name for tensor in tensors], message, fix, run.step)
+    yield claim(severity, names_of(tensors), message, fix, once="run")
+
+
+@ZERO_LR.due
+def _zero_steps_left(run: RunEvidence) -> list[int]:
+    return [run.patience - run.steps.at_zero_rate] if run.steps.at_zero_rate else []

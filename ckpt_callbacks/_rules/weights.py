@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
+from ckpt_callbacks._core.figures import TensorFigures
 from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._core.readings import ReplicaReading
 from ckpt_callbacks._core.text import counted, listed, printable
-from ckpt_callbacks._rules.causes import Idle
-from ckpt_callbacks._rules.evidence import RunEvidence
-from ckpt_callbacks._rules.phrases import about, switch_off
-from ckpt_callbacks._rules.rule import Rule
+from ckpt_callbacks._rules.evidence import RunEvidence, TensorEvidence
+from ckpt_callbacks._rules.files.evidence import FileEvidence, PairEvidence, is_broken
+from ckpt_callbacks._rules.phrases import Wording, about, switch_off
+from ckpt_callbacks._rules.rule import Claims, Rule, claim
 
 NON_FINITE = Rule(
     name="non-finite",
@@ -27,6 +30,7 @@ NON_FINITE = Rule(
         "away from fp16 weights, where its eps rounds to 0."
     ),
     switch_off="When your own code writes Inf into a parameter: ignore that tensor.",
+    shows="other",
 )
 
 RANK_DIVERGENCE = Rule(
@@ -41,6 +45,7 @@ RANK_DIVERGENCE = Rule(
     example="loss = model.module(batch)  # goes around DistributedDataParallel",
     fix="Call the wrapper, and keep whatever you will unfreeze trainable until it is built.",
     switch_off="When ranks differ by design, as with an averaging scheme of your own.",
+    shows="wrong change",
 )
 
 
@@ -50,29 +55,56 @@ _FIND_THE_NAN = (
 _GO_BACK = "Resume from a checkpoint made before this step."
 
 
-def non_finite(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
-    tensors = [tensor for tensor in run.trainable if tensor.nonfinite]
-    if not tensors or run.has_said(NON_FINITE, "error"):
-        return
-    fix = _FIND_THE_NAN
-    if any(tensor.info.dtype == "float16" for tensor in tensors):
-        fix += ". With Adam, keep the weights in float32: its eps rounds to 0 in float16"
-    count = counted(sum(tensor.nonfinite for tensor in tensors), "new NaN or Inf value")
-    fix = f"{fix}. {_GO_BACK}"
-    yield about(NON_FINITE, "error", tensors, run, f"[holds|hold] {count}", fix, noun="tensor")
+class WeightsAtSave(NamedTuple):
+    nonfinite: Mapping[str, int]  # for each tensor that is worse off than at the start
+    step: int
+    is_saved: bool
 
 
-def non_finite_save(counts: Mapping[str, int], step: int, *, is_saved: bool) -> Finding:
-    """``counts`` gives the NaN and Inf in each tensor, at the time of a save."""
-    model = "that was just saved now" if is_saved else "that is about to be saved"
-    return NON_FINITE.finding(
-        "error",
-        counts,
-        f"The model {model} holds {counted(sum(counts.values()), 'NaN or Inf value')}, in "
-        f"{counted(len(counts), 'tensor')}:\n{listed(counts)}",
-        f"{_FIND_THE_NAN}. {_GO_BACK}",
-        step,
-    )
+@NON_FINITE.judges(RunEvidence)
+def non_finite(run: RunEvidence) -> Claims:
+    if tensors := [tensor for tensor in run.trainable if tensor.nonfinite]:
+        fix = _FIND_THE_NAN
+        if any(tensor.info.dtype == "float16" for tensor in tensors):
+            fix += ". With Adam, keep the weights in float32: its eps rounds to 0 in float16"
+        count = counted(sum(tensor.nonfinite for tensor in tensors), "new NaN or Inf value")
+        wording = Wording(f"[holds|hold] {count}", f"{fix}. {_GO_BACK}", noun="tensor")
+        yield about("error", tensors, wording, once="run")
+
+
+@NON_FINITE.judges(WeightsAtSave)
+def non_finite_save(weights: WeightsAtSave) -> Claims:
+    if counts := weights.nonfinite:
+        model = "that was just saved now" if weights.is_saved else "that is about to be saved"
+        message = (
+            f"The model {model} holds {counted(sum(counts.values()), 'NaN or Inf value')}, in "
+            f"{counted(len(counts), 'tensor')}:\n{listed(counts)}"
+        )
+        yield claim("error", counts, message, f"{_FIND_THE_NAN}. {_GO_BACK}")
+
+
+@NON_FINITE.judges(PairEvidence)
+def non_finite_pair(pair: PairEvidence) -> Claims:
+    return _in_a_file(pair.diverged, "The later checkpoint")
+
+
+@NON_FINITE.judges(FileEvidence)
+def non_finite_file(file: FileEvidence) -> Claims:
+    broken = {n: t for n, t in file.tensors.items() if is_broken(n, t, file.nans.get(n, 0))}
+    return _in_a_file(broken, "The checkpoint")
+
+
+def _in_a_file(tensors: Mapping[str, TensorFigures], subject: str) -> Claims:
+    if values := sum(tensor.nonfinite_after for tensor in tensors.values()):
+        yield claim(
+            "error",
+            tensors,
+            f"{subject} holds NaN or Inf in {counted(values, 'value')} of "
+            f"{counted(len(tensors), 'tensor')}:\n{listed(tensors)}",
+            "resume from the last finite checkpoint with a lower learning rate or gradient "
+            "clipping, and check the data and the loss for NaN. In float16, use a gradient scaler "
+            "or bfloat16.",
+        )
 
 
 def naming_good_save(finding: Finding, paths: Sequence[str], step: int | None) -> Finding:
@@ -87,9 +119,12 @@ def naming_good_save(finding: Finding, paths: Sequence[str], step: int | None) -
     )
 
 
-def rank_divergence(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
-    diverged = [tensor for tensor in run.trainable if tensor.diverged and not tensor.nonfinite]
-    if not diverged or run.has_said(RANK_DIVERGENCE, "error"):
+@RANK_DIVERGENCE.judges(RunEvidence)
+def rank_divergence(run: RunEvidence) -> Claims:
+    if not run.steps.new or run.steps.earliest != run.steps.latest:
+        return
+    diverged = [t for t in run.trainable if _has_diverged(t) and not t.nonfinite]
+    if not diverged:
         return
     bypassed = "call the DDP wrapper, model(...), and not model.module(...) or the unwrapped model."
     frozen_early = (
@@ -97,17 +132,17 @@ def rank_divergence(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
         "trainable until then and freeze them afterwards, or hold them at a rate of 0; "
         "Lightning's BackboneFinetuning freezes too early."
     )
-    some_agree = any(tensor.learning and not tensor.diverged for tensor in run.trainable)
+    some_agree = any(tensor.learning and not _has_diverged(tensor) for tensor in run.trainable)
     if run.managed or (some_agree and run.age > 1):
         fix = frozen_early
     else:
         # Adam's first step keeps only the gradients' signs, which can agree by chance.
         fix = f"{bypassed} If you do: {frozen_early}" if some_agree else bypassed
-    yield about(
-        RANK_DIVERGENCE,
-        "error",
-        diverged,
-        run,
-        "[differs|differ] between ranks, so each rank is training its own copy",
-        f"{fix} If ranks should differ, pass {switch_off(RANK_DIVERGENCE)}.",
-    )
+    what = "[differs|differ] between ranks, so each rank is training its own copy"
+    fix += f" If ranks should differ, pass {switch_off(RANK_DIVERGENCE)}."
+    yield about("error", diverged, Wording(what, fix), once="run")
+
+
+def _has_diverged(tensor: TensorEvidence) -> bool:
+    replicas = tensor.readings[ReplicaReading]
+    return replicas.replicated and replicas.differs and not replicas.on_purpose

@@ -19,7 +19,7 @@ pytest.importorskip("numba")
 PRELUDE = """
 import json, os, random, sys, torch
 from ckpt_callbacks._diff import fused
-from ckpt_callbacks._diff.figures import Total
+from ckpt_callbacks._core.figures import Total
 from ckpt_callbacks._diff.fingerprint import fingerprint
 from ckpt_callbacks._diff.measure import expect_work, measure
 

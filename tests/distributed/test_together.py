@@ -13,9 +13,8 @@ from torch.distributed.algorithms.join import Join
 
 from ckpt_callbacks._live import startup
 from ckpt_callbacks._live.distributed import ranks
-from ckpt_callbacks._live.distributed.merge import Reducer
-from ckpt_callbacks._live.ledger import Ledger
-from ckpt_callbacks._live.observer import Observer
+from ckpt_callbacks._live.learning import LearningTracker
+from ckpt_callbacks._live.probes.observer import Observer
 from ckpt_callbacks.torch import ParamUpdateMonitor
 from tests import events
 from tests.distributed.launch import launch, quietly
@@ -84,8 +83,8 @@ def _fault(owner, method, faulty_rank, call):
         (Observer, "observe", 1, 1),
         (Observer, "observe", 0, 2),
         (Observer, "observe", 1, 3),
-        (Reducer, "_sums", 1, 2),
-        (Ledger, "update", 1, 2),
+        (ranks.Ranks, "sum", 1, 4),
+        (LearningTracker, "update", 1, 2),
     ],
 )
 def test_a_fault_on_one_rank_switches_all_off(owner, method, faulty_rank, call):
@@ -272,7 +271,7 @@ def _footprints():
             _steps(model, optimizer, 1, monitor)
             if step in (20, 49):
                 distributed.barrier()
-                kept = monitor._monitor._ranks._shared.values()
+                kept = monitor._monitor.run.ranks._shared.values()
                 footprints.append((store.num_keys(), sum(map(len, kept))))
                 distributed.barrier()
     return footprints

@@ -171,7 +171,7 @@ def test_a_dropped_optimizer_or_monitor_is_freed(watch):
     train(model, optimizer, monitor, 45)
     assert (monitor.report.step, monitor.findings) == (50, [])
 
-    snapshots, monitor = weakref.ref(monitor._monitor._weights.observer), None
+    snapshots, monitor = weakref.ref(monitor._monitor._weights._observer), None
     gc.collect()
     assert snapshots() is None
 

@@ -12,10 +12,9 @@ import torch
 from ckpt_callbacks import compare
 from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._outputs.html import history_html, notebook_html, report_html
-from ckpt_callbacks._outputs.html.run import Run
-from ckpt_callbacks._outputs.html.states import _SILENT_ON_MOVEMENT, _WRONG_CHANGE, State, judge
 from ckpt_callbacks._outputs.html.summary import verdict
-from ckpt_callbacks._rules.catalog import RULES
+from ckpt_callbacks._record.history import History
+from ckpt_callbacks._record.states import TensorState, tensor_states
 
 MARKUP = "</script></template><!--<img src=x onerror=\"document.title='ran'\">{{7*7}}&amp;"
 
@@ -97,26 +96,22 @@ ONES = torch.ones(64)
 @pytest.mark.parametrize(
     ("before", "after", "expected"),
     [
-        (W, W + 1e-3 * NOISE, (State.MOVING, "")),
-        (W, W, (State.FROZEN, "")),
-        (W, W + 1e-8 * NOISE, (State.IDLE, "barely moving")),
-        (W, W * 0.99, (State.IDLE, "decay only")),
-        (W, W * 1.01, (State.MOVING, "")),
-        (ONES, ONES - 1e-3, (State.MOVING, "")),  # Adam's first step on a fresh norm
-        (W * 0, W, (State.MOVING, "from zero")),
-        (W, W / 0, (State.NON_FINITE, "64 NaN or Inf, 0 before")),
-        (W / 0, W / 0, (State.NON_FINITE, "64 NaN or Inf, 64 before")),
-        (W / 0, W, (State.MOVING, "64 NaN or Inf before")),
-        (W, W[:32], (State.FLAGGED, "shape was 64")),
+        (W, W + 1e-3 * NOISE, (TensorState.MOVING, "")),
+        (W, W, (TensorState.FROZEN, "")),
+        (W, W + 1e-8 * NOISE, (TensorState.IDLE, "barely moving")),
+        (W, W * 0.99, (TensorState.IDLE, "decay only")),
+        (W, W * 1.01, (TensorState.MOVING, "")),
+        (ONES, ONES - 1e-3, (TensorState.MOVING, "")),  # Adam's first step on a fresh norm
+        (W * 0, W, (TensorState.MOVING, "from zero")),
+        (W, W / 0, (TensorState.NON_FINITE, "64 NaN or Inf, 0 before")),
+        (W / 0, W / 0, (TensorState.NON_FINITE, "64 NaN or Inf, 64 before")),
+        (W / 0, W, (TensorState.MOVING, "64 NaN or Inf before")),
+        (W, W[:32], (TensorState.FLAGGED, "shape was 64")),
     ],
 )
 def test_states_come_from_the_figures_even_with_the_rules_off(before, after, expected):
     report = replace(compare({"a.weight": before}, {"a.weight": after}), findings=[])
-    assert judge(report) == [expected]
-
-
-def test_the_rules_that_states_depend_on_exist():
-    assert set(RULES) >= _SILENT_ON_MOVEMENT | _WRONG_CHANGE
+    assert tensor_states(report) == [expected]
 
 
 def test_a_finding_marks_a_tensor_by_what_its_rule_means():
@@ -126,10 +121,10 @@ def test_a_finding_marks_a_tensor_by_what_its_rule_means():
     report = compare(before, after, expect_frozen="a")
     assert {finding.rule for finding in report.findings} == {"expected-frozen", "dtype-changed"}
     report.findings.append(Finding("zero-gradient", "warning", ["c.weight"], 20, "", ""))
-    assert judge(report) == [
-        (State.FLAGGED, "expected-frozen"),
-        (State.MOVING, ""),
-        (State.IDLE, "zero-gradient"),
+    assert tensor_states(report) == [
+        (TensorState.FLAGGED, "expected-frozen"),
+        (TensorState.MOVING, ""),
+        (TensorState.IDLE, "zero-gradient"),
     ]
 
 
@@ -146,7 +141,7 @@ def test_a_finding_marks_a_tensor_by_what_its_rule_means():
 )
 def test_only_a_healthy_run_gets_a_healthy_verdict(after, off, level, title):
     report = compare({"a.weight": W}, {"a.weight": after}, severity={off: "off"} if off else None)
-    found = verdict(Run([report]))
+    found = verdict(History([report]))
     assert (found.level, found.title) == (level, title)
 
 
@@ -199,7 +194,7 @@ def test_a_long_history_keeps_its_one_bad_comparison():
     assert len(data["history"]["curves"][0]["max_delta"]) == 1000
     cells = [cell for period in data["history"]["periods"] for cell in period["cells"]]
     assert len(cells) == 60 * 4
-    assert [cell["at"] for cell in cells if cell["counts"][State.NON_FINITE]] == [701]
+    assert [cell["at"] for cell in cells if cell["counts"][TensorState.NON_FINITE]] == [701]
 
 
 def test_a_frozen_base_does_not_hide_when_its_adapter_stops():
@@ -207,7 +202,9 @@ def test_a_frozen_base_does_not_hide_when_its_adapter_stops():
     second = first | {"h.0.lora_A.weight": W + NOISE}
     page = history_html([compare(first, second), compare(second, second)])
     periods = embedded(page, "run")["history"]["periods"]
-    frozen = [[cell["counts"][State.FROZEN] for cell in period["cells"]] for period in periods]
+    frozen = [
+        [cell["counts"][TensorState.FROZEN] for cell in period["cells"]] for period in periods
+    ]
     assert frozen == [[0, 1], [1, 1]]
 
 

@@ -16,7 +16,7 @@ from ckpt_callbacks import Finding, check_device, compare
 from ckpt_callbacks._core.figures import Total, group_figures
 from ckpt_callbacks._core.text import printable
 from ckpt_callbacks._outputs.markdown import code, code_block, table
-from ckpt_callbacks._outputs.tensorboard import Dashboard, report_scalars
+from ckpt_callbacks._outputs.tensorboard import TensorBoardSink, report_scalars
 
 NO_TENSORS = group_figures(np.zeros((0, len(Total))), [])
 
@@ -51,7 +51,7 @@ def texts(page, tag):
 
 def shown(report):
     with SummaryWriter("run") as writer:
-        Dashboard(writer).show_report(report, 1)
+        TensorBoardSink(lambda: writer).write_check(report, 1)
     return rendered(written("run", "tensors/text_summary")[-1])
 
 
@@ -122,9 +122,9 @@ def test_findings_are_cumulative_gravest_first_flushed_and_written_on_change():
     first = Finding("no-gradient", "warning", ["a"], 20, "No gradient:\n  <b>_a_</b>", "Attach it.")
     second = Finding("non-finite", "error", ["b"], 70, "NaN.", "Lower the rate.")
     with SummaryWriter("run", flush_secs=3600) as writer:
-        dashboard = Dashboard(writer)
+        dashboard = TensorBoardSink(lambda: writer)
         for step, so_far in enumerate([[], [first], [first], [first, second]]):
-            dashboard.show_findings(so_far, step)
+            dashboard.write_findings(so_far, step)
         versions = written("run", "findings/text_summary")
     assert len(versions) == 3
     page = rendered(versions[-1])
@@ -135,7 +135,7 @@ def test_findings_are_cumulative_gravest_first_flushed_and_written_on_change():
 def test_device_text():
     report = check_device("cpu", size=64, iterations=1)
     with SummaryWriter("run") as writer:
-        Dashboard(writer).show_device(report, 0, note="Rank 1 is slow.")
+        TensorBoardSink(lambda: writer).write_device(report, 0, note="Rank 1 is slow.")
     found = texts(rendered(written("run", "device/text_summary")[0]), "code")
     assert {"Rank 1 is slow.\n", f"{report.name} (cpu)", "64 x 64"} <= set(found)
 
@@ -144,9 +144,9 @@ def test_layout_charts_every_scalar_and_follows_unfreezing():
     frozen = as_live(moved({"attn.weight": 1}), frozen=["mlp"])
     thawed = as_live(moved({"attn.weight": 1, "mlp.weight": 1}))
     with SummaryWriter("run") as writer:
-        dashboard = Dashboard(writer)
+        dashboard = TensorBoardSink(lambda: writer)
         for step, report in enumerate([frozen, frozen, thawed, frozen, thawed]):
-            dashboard.show_report(report, step)
+            dashboard.write_check(report, step)
     layouts = map(Layout.FromString, written("run/dashboard", "custom_scalars__config__"))
     later, earlier = sorted((layout.category for layout in layouts), key=len)
     assert [[chart.title for chart in section.chart] for section in earlier[:-1]] == [

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 from ckpt_callbacks import ParamUpdateWarning, compare
-from ckpt_callbacks._outputs.tensorboard import Dashboard
+from ckpt_callbacks._outputs.tensorboard import TensorBoardSink
 from ckpt_callbacks.torch import ParamUpdateMonitor
 
 # The second name starts with the first, has a parenthesis, and is not a valid regex.
@@ -77,7 +77,7 @@ def test_layouts_of_the_user_survive_and_ours_appears_once(load_fast):
             theirs = {f"written {when}": {"loss": ["Multiline", ["loss"]]}}
             if when == "before":
                 writer.add_custom_scalars(theirs)
-            Dashboard(writer).show_report(report, 1)
+            TensorBoardSink(lambda: writer).write_check(report, 1)
             if when == "after":
                 writer.add_custom_scalars(theirs)
     with tensorboard("runs", load_fast) as url:

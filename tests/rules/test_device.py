@@ -1,6 +1,7 @@
 import pytest
 
-from ckpt_callbacks._rules.device import slow_bf16
+from ckpt_callbacks._core.device import DeviceReport
+from ckpt_callbacks._rules.engine import Engine
 
 
 @pytest.mark.parametrize(
@@ -14,5 +15,14 @@ from ckpt_callbacks._rules.device import slow_bf16
     ],
 )
 def test_slow_bf16(support, speedup, evidence):
-    found = slow_bf16(name="GPU", is_cpu=False, support=support, speedup=speedup, in_use=True)
+    report = DeviceReport(
+        device="cuda:0",
+        name="GPU",
+        torch_version="2",
+        bf16_support=support,
+        bf16_speedup=speedup,
+        matrix_size=4096,
+        autocast_dtype="bfloat16",
+    )
+    found = Engine().judge(report)
     assert [evidence in finding.message for finding in found] == ([True] if evidence else [])

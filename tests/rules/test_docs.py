@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from ckpt_callbacks._cli import app
-from ckpt_callbacks._outputs.rules import rules_markdown
+from ckpt_callbacks._cli.manual import rules_markdown
 from ckpt_callbacks._rules.catalog import RULES, checked_severity
 
 PAGE = Path(__file__).parents[2] / "docs" / "rules.md"

@@ -34,9 +34,6 @@ class Replicas:
     def drift_on_purpose(self) -> bool:
         return self.uneven or any(map(_steps_locally, self._wrappers))
 
-    def close(self) -> None:
-        self._wrappers, self._across_all_ranks = [], []
-
     def kept_equal(self) -> set[int]:
         """The ids of the parameters that every rank should hold the same."""
         return {

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ckpt_callbacks._compat.instances import is_a
 from ckpt_callbacks._compat.pytorch.tensors import local_part
-from ckpt_callbacks._rules.evidence import Unread
+from ckpt_callbacks._core.readings import Unread
 
 
 class Shard:

@@ -1,106 +1,119 @@
-"""Combine the ranks' sightings into one that every rank holds. Weights never travel."""
+"""Combine the ranks' observations into one that every rank holds. Weights never travel."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any, get_args, get_type_hints
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ckpt_callbacks._core.figures import MAXIMA, SUMS, Total, Totals
+from ckpt_callbacks._core.figures import MAXIMA, SUMS, Total
 from ckpt_callbacks._core.model.tensors import TensorInfo
+from ckpt_callbacks._core.readings import (
+    DeltaReading,
+    GradientReading,
+    Merge,
+    MovementReading,
+    Observation,
+    Readings,
+    ReplicaReading,
+)
 from ckpt_callbacks._live.distributed.ranks import Ranks
-from ckpt_callbacks._live.sighting import RunSighting, Sighting, TensorSighting
 
 Table = NDArray[np.float64]  # a row for each tensor
-Flags = NDArray[np.bool_]
 
-_COLUMN = {field: column for column, field in enumerate(TensorSighting._fields)}
 _COUNTS = slice(Total.VALUES, Total.FINITE_AFTER + 1)
 _ABSENT = -np.inf  # loses against any rank that has the tensor
-_EXACT_IN_A_FLOAT = 1 << 53
 
 
-class _Maxima(NamedTuple):
-    seen: Table
-    totals: Table
-    digests_differ: Flags
-    idle_rank: Table  # the last rank on which the tensor did not learn
-    run: RunSighting
-    same_step: bool
+class _Columns:
+    """Readings as rows of numbers. A column that takes the minimum is negated on its way."""
+
+    def __init__(self, kinds: Iterable[Any]) -> None:
+        self._hints = {kind: get_type_hints(kind, include_extras=True) for kind in kinds}
+        merges = [get_args(hint)[1] for hints in self._hints.values() for hint in hints.values()]
+        self._signs = np.array([-1 if merge is Merge.MIN else 1 for merge in merges])
+        self.summed = np.array([merge is Merge.SUM for merge in merges])
+
+    def pack(self, rows: Sequence[Readings]) -> Table:
+        values = chain.from_iterable(row[kind] for row in rows for kind in self._hints)
+        table: Table = np.fromiter(values, float).reshape(-1, len(self._signs)) * self._signs
+        return table
+
+    def unpack(self, table: Table, only: type | None = None) -> list[Readings]:
+        columns, rows = iter((table * self._signs).T.tolist()), [Readings() for _ in table]
+        for kind, hints in self._hints.items():
+            typed = [map(get_args(hint)[0], next(columns)) for hint in hints.values()]
+            if only in (None, kind):
+                for row, reading in zip(rows, map(kind, *typed), strict=True):
+                    row[kind] = reading
+        return rows
 
 
-class Reducer:
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
-        self._catalog = _Catalog()
+class Merger:
+    """Merges each column of each reading as it declares, in two collectives."""
+
+    def __init__(
+        self, ranks: Ranks, tensor_readings: Iterable[type], run_readings: Iterable[type]
+    ) -> None:
+        self._ranks, self._union = ranks, _Union()
+        self._tensors, self._run = _Columns(tensor_readings), _Columns(run_readings)
 
     @property
     def ranks_differ(self) -> bool:
         """Whether ranks were last seen to hold different tensors, so that none can judge alone."""
-        return len(self._catalog.listings) > 1
+        return len(self._union.listings) > 1
 
-    def combine(self, local: Sighting, step: int) -> Sighting:
-        """Evidence counts when any rank has it, since a shard alone may be empty or at rest."""
-        self._catalog.agree(self._ranks, local.infos)
-        own = np.array(local.tensors, float).reshape(-1, len(_COLUMN))
-        maxima = self._maxima(local, own, step)
-        seen, run = maxima.seen, maxima.run
-        # Experts or pipeline stages can be different tensors under one name.
-        namesakes = maxima.digests_differ & (seen[:, _COLUMN["replicated"]] == 0)
-        totals = np.hstack([self._sums(local, namesakes), maxima.totals])
-        if (hidden := namesakes & (maxima.idle_rank != _ABSENT)).any():
-            seen[hidden] = self._as_seen_where_idle(own, maxima.idle_rank, hidden)
-        if not maxima.same_step:
-            self._ranks.part_after_this_check()
-        comparable = maxima.same_step and not run.drifts_on_purpose
-        seen[:, _COLUMN["differs"]] = maxima.digests_differ & comparable
-        tensors = [TensorSighting(*row) for row in seen.tolist()]
-        return Sighting(self._catalog.infos, tensors, totals, run, [])
-
-    def _maxima(self, local: Sighting, own: Table, step: int) -> _Maxima:
-        spread = self._catalog.spread
-        digests = np.array(
-            [np.nan if d is None else d % _EXACT_IN_A_FLOAT for d in local.digests], float
+    def merge(self, local: Observation) -> Observation:
+        self._union.agree(self._ranks, local.infos)
+        spread, own, own_run = (
+            self._union.spread,
+            self._tensors.pack(local.tensors),
+            self._run.pack([local.run]),
         )
-        seen, totals, highest, minus_lowest, idle_rank, run, steps = _reduce_together(
+        totals = np.array([row[DeltaReading].totals for row in local.tensors]).reshape(
+            -1, len(Total)
+        )
+        idle = np.array([self._ranks.rank if _is_idle(row) else _ABSENT for row in local.tensors])
+        table, maxima, idle_rank, run = _reduce_together(
             self._ranks.maximum,
             spread(own, _ABSENT),
-            spread(local.totals[:, MAXIMA], 0),
-            # The maxima of x and of -x show whether all ranks hold the same x.
-            spread(np.nan_to_num(digests, nan=_ABSENT), _ABSENT),
-            spread(np.nan_to_num(-digests, nan=_ABSENT), _ABSENT),
-            spread(np.where(_is_idle(own), self._ranks.rank, _ABSENT), _ABSENT),
-            np.array(local.run, float),
-            np.array([step, -step], float),
+            spread(totals[:, MAXIMA], 0),
+            spread(idle, _ABSENT),  # gives the last rank on which the tensor did not learn
+            own_run,
         )
-        differ, same_step = highest > -minus_lowest, bool(steps[0] == -steps[1])
-        return _Maxima(seen, totals, differ, idle_rank, RunSighting(*run.tolist()), same_step)
-
-    def _sums(self, local: Sighting, namesakes: Flags) -> Totals:
-        """Shards and namesakes add up. Replicas count once, however the mesh arranges them."""
+        # Experts or pipeline stages can be different tensors under one name.
+        replicas = [row[ReplicaReading] for row in self._tensors.unpack(table, ReplicaReading)]
+        namesakes = np.array([each.differs and not each.replicated for each in replicas], bool)
+        # One that learns on one rank must not hide one that is stuck on another.
+        if (hidden := namesakes & (idle_rank != _ABSENT)).any():
+            rows = spread(own, _ABSENT)
+            rows[idle_rank != self._ranks.rank] = _ABSENT
+            table[hidden] = self._ranks.maximum(rows[hidden])
+        summed = self._tensors.summed
         whole = np.array([max(info.values, 1) for info in local.infos], float)
-        sums, copies = _reduce_together(
+        sums, copies, run[:, self._run.summed] = _reduce_together(
             self._ranks.sum,
-            self._catalog.spread(local.totals[:, SUMS], 0),
-            self._catalog.spread(local.totals[:, Total.VALUES] / whole, 0),
+            spread(np.hstack([totals[:, SUMS], own[:, summed]]), 0),
+            spread(totals[:, Total.VALUES] / whole, 0),
+            own_run[:, self._run.summed],
         )
+        # Shards and namesakes add up. Replicas count once, however the mesh arranges them.
         sums /= np.where(namesakes, 1, np.maximum(copies.round(), 1))[:, None]
         # Among replicas that have drifted, one changed value or one NaN must not average away.
         sums[:, _COUNTS] = np.ceil(sums[:, _COUNTS].round(6))
-        return sums
-
-    def _as_seen_where_idle(self, own: Table, idle_rank: Table, wanted: Flags) -> Table:
-        """A namesake that learns on one rank must not hide one that is stuck on another."""
-        rows = self._catalog.spread(own, _ABSENT)
-        rows[idle_rank != self._ranks.rank] = _ABSENT
-        return self._ranks.maximum(rows[wanted])
+        table[:, summed] = sums[:, SUMS.stop :]
+        tensors = self._tensors.unpack(table)
+        for row, merged in zip(tensors, np.hstack([sums[:, SUMS], maxima]), strict=True):
+            row[DeltaReading] = DeltaReading(merged)
+        return Observation(self._union.infos, tensors, self._run.unpack(run)[0])
 
 
-class _Catalog:
+class _Union:
     """Every rank's tensors in one order. Pipeline stages and experts differ by rank."""
 
     def __init__(self) -> None:
@@ -137,12 +150,9 @@ def _info_from_json(fields: list[Any]) -> TensorInfo:
     return TensorInfo(*fields)
 
 
-def _is_idle(seen: Table) -> Flags:
-    measured, moved, looks, size = (
-        seen[:, _COLUMN[field]] > 0 for field in ("measured", "moved", "looks", "size")
-    )
-    idle: Flags = measured & (~moved | (looks & ~size))
-    return idle
+def _is_idle(readings: Readings) -> bool:
+    movement, gradient = readings[MovementReading], readings[GradientReading]
+    return movement.measured and not (movement.moved and (gradient.size or not gradient.steps_seen))
 
 
 def _reduce_together(reduce: Callable[[Table], Table], *tables: Table) -> list[Table]:

@@ -10,8 +10,10 @@ from __future__ import annotations
 import hashlib
 import json
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -48,8 +50,10 @@ class _Outcome(Enum):
 
 
 class Ranks:
-    def __init__(self) -> None:
-        self.device = torch.device("cpu")  # the model's
+    """This process among the others. With one rank, or once they have parted, none ever meet."""
+
+    def __init__(self, device: Callable[[], torch.device]) -> None:
+        self._device = cache(device)  # the model's
         active = distributed.is_available() and distributed.is_initialized()
         self.rank = distributed.get_rank() if active else 0
         self.size = distributed.get_world_size() if active else 1
@@ -149,7 +153,7 @@ class Ranks:
         return {digest: piece.tobytes() for digest, piece in zip(lengths, pieces, strict=True)}
 
     def _reduce(self, array: NDArray[Any], operation: Any) -> NDArray[Any]:
-        device = collective_device(distributed.get_backend_config(), self.device)
+        device = collective_device(distributed.get_backend_config(), self._device())
         tensor = torch.tensor(array, device=device).contiguous()
         # Any line since the last meeting may have failed on one rank alone.
         self._require_all(PATIENCE_SECONDS + _MOST_IMBALANCE * (time.monotonic() - self._met_at))

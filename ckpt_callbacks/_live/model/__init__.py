@@ -1,1 +1,1 @@
-"""The models' tensors: which there are, who holds them and which are watched."""
+"""The models' tensors, under the names that the user knows them by."""

@@ -2,72 +2,73 @@
 
 from __future__ import annotations
 
-import math
 import weakref
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from itertools import islice
-from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
-from ckpt_callbacks._compat.deepspeed import engine_shard
-from ckpt_callbacks._compat.pytorch.fsdp import flat_shards, resharded
-from ckpt_callbacks._compat.pytorch.modules import children_of, own_tensors
-from ckpt_callbacks._compat.pytorch.shards import Released, Shard, shard_of
-from ckpt_callbacks._compat.pytorch.tensors import parameter_behind, version
-from ckpt_callbacks._compat.pytorch.wrappers import named_modules, unwrapped
-from ckpt_callbacks._compat.quantization import unpacked_size
-from ckpt_callbacks._core.dtypes import dtype_name
-from ckpt_callbacks._core.model.kinds import kinds_of
-from ckpt_callbacks._core.model.tensors import TensorInfo
-
-_OWN_ATTRIBUTES = frozenset(vars(nn.Module()))
-_PARAMETER_TYPOS = (
-    "require_grad",
-    "required_grad",
-    "requires_grads",
-    "require_grads",
-    "requires_grad_",
-)
-_MODULE_TYPOS = ("requires_grad", *_PARAMETER_TYPOS)
-# Modules also keep vocabularies and data in lists, so the search for hidden layers is bounded.
-_MOST_ITEMS = 256
-_MOST_NESTING = 2
-
-_Unregistered = Literal["", "container", "cast"]
-
-
-@dataclass(slots=True, eq=False)
-class TensorEntry:
-    """A tensor. The same object stands for it from one check to the next."""
-
-    info: TensorInfo
-    shard: Shard
-    module: nn.Module  # the module whose forward pass uses it
+from ckpt_callbacks._compat.pytorch.ddp import Replicas
+from ckpt_callbacks._compat.pytorch.shards import Released
+from ckpt_callbacks._compat.pytorch.tensors import version
+from ckpt_callbacks._compat.pytorch.wrappers import unwrapped, wrappers_around
+from ckpt_callbacks._live.model.walk import ModelWalk, TensorEntry
 
 
 class ModelIndex:
-    def __init__(self, models: Mapping[str, nn.Module], wrappers: Iterable[nn.Module]) -> None:
-        """``wrappers`` are the models and whatever is around them, where FSDP keeps the weights."""
-        self.prefixes = list(models)
+    """The one holder of the run's models. Every other part finds them here when it needs them."""
+
+    def __init__(self) -> None:
         self.entries: dict[str, TensorEntry] = {}
-        self._wrappers = weakref.WeakSet(wrappers)
-        self._models = {key: weakref.ref(unwrapped(model)) for key, model in models.items()}
-        self._kept_alive = list(self._wrappers)
+        self.replicas = Replicas([])
+        self._models: dict[str, weakref.ref[nn.Module]] = {}
+        self._wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._given: list[nn.Module] = []
+        self._kept_alive: list[nn.Module] = []
+
+    def add(self, models: Mapping[str, nn.Module], wrappers: Iterable[nn.Module] = ()) -> None:
+        """``wrappers`` are around the models, and are where FSDP keeps the weights."""
+        around = [*wrappers, *models.values()]
+        self._given += models.values()
+        self._kept_alive += [*around, *wrappers_around(around)]
+        self._wrappers.update(self._kept_alive)
+        self._models |= {prefix: weakref.ref(unwrapped(model)) for prefix, model in models.items()}
+        self.replicas = Replicas(self._kept_alive)
+
+    @property
+    def prefixes(self) -> list[str]:
+        return list(self._models)
+
+    def find(self, names: Iterable[str]) -> list[TensorEntry]:
+        """Those of these tensors that this rank has."""
+        return [self.entries[name] for name in names if name in self.entries]
+
+    def modules(self) -> Iterator[nn.Module]:
+        return (module for model in self._given for module in model.modules())
+
+    def parameters(self) -> Iterator[Tensor]:
+        return (parameter for model in self._given for parameter in model.parameters())
 
     @property
     def is_sharded(self) -> bool:
         return any(entry.shard.is_sharded for entry in self.entries.values())
+
+    def main_device(self) -> torch.device:
+        """Where most values are; an accelerator if there is one: the rest may be offloaded."""
+        values: Counter[torch.device] = Counter()
+        for entry in self.entries.values():
+            values[entry.shard.tensor.device] += entry.info.values
+        usable = [device for device in values if device.type != "meta"]
+        return max(usable, key=lambda d: (d.type != "cpu", values[d]), default=torch.device("cpu"))
 
     def refresh(self) -> None:
         """Walk the models again: layers are added, replaced and unfrozen during a run."""
         models = {key: model for key, ref in self._models.items() if (model := ref()) is not None}
         if len(models) < len(self._models):
             return
-        walk = _Walk(self.entries, self._wrappers)
+        walk = ModelWalk(self.entries, self._wrappers)
         for prefix, model in models.items():
             walk.add_model(prefix, model)
         walk.add_unregistered()
@@ -80,7 +81,7 @@ class ModelIndex:
 
     def release(self) -> None:
         """Let the models be freed. What is known of their tensors stays, without the values."""
-        self._kept_alive, nowhere = [], nn.Module()
+        self._given, self._kept_alive, self.replicas, nowhere = [], [], Replicas([]), nn.Module()
         self.entries = {
             name: TensorEntry(entry.info, Released(entry.shard), nowhere)
             for name, entry in self.entries.items()
@@ -95,173 +96,3 @@ class ModelIndex:
         finally:
             if not self._kept_alive:
                 self.release()
-
-
-class _Walk:
-    def __init__(self, previous: Mapping[str, TensorEntry], wrappers: Iterable[nn.Module]) -> None:
-        self._previous = previous
-        self._entries: dict[str, TensorEntry] = {}
-        self._modules: dict[str, nn.Module] = {}
-        self._owners: dict[str, nn.Module] = {}
-        self._module_names: dict[int, str] = {}
-        self._tensor_names: dict[int, str] = {}
-        self._aliases: dict[str, list[str]] = {}
-        self._stand_ins: dict[int, Tensor] = {}
-        self._misspelt: dict[str, str] = {}
-        self._flattened: dict[int, dict[str, Shard]] = {}
-        self._find_flattened(wrappers)
-
-    def _find_flattened(self, models: Iterable[nn.Module]) -> None:
-        for module, attribute, shard in flat_shards(models):
-            self._flattened.setdefault(id(module), {})[attribute] = shard
-
-    def add_model(self, prefix: str, model: nn.Module, unregistered: _Unregistered = "") -> None:
-        if unregistered:
-            self._find_flattened([model])
-        for path, module in named_modules(model):
-            if id(module) in self._module_names:
-                continue
-            path = _joined(prefix, path)
-            self._modules[path], self._module_names[id(module)] = module, path
-            self._stand_ins.update(resharded(module))
-            inherited = self._misspelt.get(path.rpartition(".")[0])
-            if typo := _typo(module, _MODULE_TYPOS, "module") or inherited:
-                self._misspelt[path] = typo
-            for attribute, shard in self._flattened.get(id(module), {}).items():
-                name = _joined(path, attribute)
-                if (first_name := self._tensor_names.setdefault(id(shard), name)) == name:
-                    self._add(path, attribute, shard, unregistered)
-                else:
-                    self._aliases.setdefault(first_name, []).append(name)
-            for attribute, tensor, is_buffer in own_tensors(module):
-                self._add_tensor(path, attribute, tensor, unregistered, is_buffer)
-
-    def add_unregistered(self) -> None:
-        for path, module in list(self._modules.items()):
-            attributes = vars(module)
-            for key in sorted(attributes.keys() - _OWN_ATTRIBUTES):
-                for attribute, value in _contents(key, attributes[key]):
-                    if isinstance(value, nn.Module):
-                        if id(value) not in self._module_names:
-                            self.add_model(_joined(path, attribute), value, "container")
-                    elif (source := parameter_behind(value)) is not None:
-                        source = self._stand_ins.get(id(source), source)
-                        if id(source) not in self._tensor_names:
-                            way: _Unregistered = "container" if source is value else "cast"
-                            self._add_tensor(path, attribute, source, way)
-
-    def finish(self) -> dict[str, TensorEntry]:
-        if self._entries != self._previous:
-            shapes = {name: entry.info.shape for name, entry in self._entries.items()}
-            kinds = kinds_of(shapes, self._owners)
-            self._add_aliases_of_shared_modules()
-            for name, entry in self._entries.items():
-                aliases = tuple(self._aliases.get(name, ()))
-                entry.info = replace(entry.info, kind=kinds[name], aliases=aliases)
-        return self._entries
-
-    def _add_aliases_of_shared_modules(self) -> None:
-        other_paths: dict[str, list[str]] = defaultdict(list)
-        for path, module in self._modules.items():
-            for key, child in children_of(module).items():
-                home = self._module_names.get(id(child))
-                if home and home != (alias := _joined(path, key)):
-                    other_paths[home].append(alias)
-        for name in self._entries if other_paths else ():
-            home = name
-            while home := home.rpartition(".")[0]:
-                for alias in other_paths.get(home, ()):
-                    self._aliases.setdefault(name, []).append(alias + name[len(home) :])
-
-    def _add_tensor(
-        self,
-        path: str,
-        attribute: str,
-        tensor: Tensor,
-        unregistered: _Unregistered,
-        is_buffer: bool = False,
-    ) -> None:
-        tensor = self._stand_ins.get(id(tensor), tensor)
-        if (first_name := self._tensor_names.get(id(tensor))) is not None:
-            self._aliases.setdefault(first_name, []).append(_joined(path, attribute))
-        else:
-            self._add(
-                path, attribute, engine_shard(tensor) or shard_of(tensor), unregistered, is_buffer
-            )
-
-    def _add(
-        self,
-        path: str,
-        attribute: str,
-        shard: Shard,
-        unregistered: _Unregistered,
-        is_buffer: bool = False,
-    ) -> None:
-        name, tensor, shape = _joined(path, attribute), shard.tensor, shard.shape
-        self._tensor_names[id(tensor)] = name
-        dtype = dtype_name(tensor.dtype)
-        typo = _typo(tensor, _PARAMETER_TYPOS, "parameter") or self._misspelt.get(path, "")
-        entry = self._previous.get(name)
-        # Buffers are often updated by assignment, so for them the name is the identity.
-        if (
-            entry is None
-            or not (is_buffer or entry.shard.tensor is tensor)
-            or ((entry.info.shape, entry.info.dtype) != (shape, dtype))
-        ):
-            module = self._modules[path]
-            stored = 0 if nn.parameter.is_lazy(tensor) else math.prod(shape)
-            unpacked = unpacked_size(module, attribute, tensor, stored)
-            info = TensorInfo(
-                name=name,
-                shape=shape,
-                values=unpacked or stored,
-                dtype=dtype,
-                kind="",
-                is_buffer=is_buffer and not unpacked,
-                beside_statistics=isinstance(getattr(module, "running_mean", None), Tensor),
-                unregistered=unregistered,
-                bypassed=self._is_bypassed(path),
-            )
-            entry = TensorEntry(info, shard, self._caller(path))
-        if entry.info.misspelling != typo:
-            entry.info = replace(entry.info, misspelling=typo)
-        entry.shard, self._owners[name] = shard, self._modules[path]
-        self._entries[name] = entry
-
-    def _is_bypassed(self, path: str) -> bool:
-        parent, found, inside = f".{path}".rpartition(".out_proj.")
-        attention = isinstance(self._modules.get(parent[1:]), nn.MultiheadAttention)
-        return bool(found) and attention and inside.startswith("lora_")
-
-    def _caller(self, path: str) -> nn.Module:
-        """Some modules only hold tensors for their parent and are never called themselves."""
-        module = self._modules[path]
-        parent = self._modules.get(path.rpartition(".")[0]) if path else None
-        holder = isinstance(module, nn.ParameterList | nn.ParameterDict)
-        return (
-            parent
-            if parent is not None and (holder or isinstance(parent, nn.MultiheadAttention))
-            else module
-        )
-
-
-def _joined(path: str, name: str) -> str:
-    return f"{path}.{name}" if path and name else path or name
-
-
-def _typo(owner: object, typos: tuple[str, ...], noun: str) -> str:
-    attributes = vars(owner)
-    if attributes.keys().isdisjoint(typos):
-        return ""
-    return next((f"{noun}.{typo} = False" for typo in typos if attributes.get(typo) is False), "")
-
-
-def _contents(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """The modules and tensors in an attribute, through plain lists and dicts."""
-    if isinstance(value, nn.Module | Tensor):
-        yield name, value
-    elif isinstance(value, list | tuple | dict) and depth < _MOST_NESTING:
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        for key, item in islice(items, _MOST_ITEMS):
-            if not isinstance(item, str | int | float):
-                yield from _contents(f"{name}.{key}", item, depth + 1)

@@ -9,7 +9,12 @@ import torch
 from torch import nn
 
 from ckpt_callbacks._compat.pytorch.modules import HiddenHook, resists_hooks, was_traced
-from ckpt_callbacks._rules.evidence import Forward
+from ckpt_callbacks._core.readings import Forward, ForwardReading, GradientReading
+from ckpt_callbacks._live.model.index import ModelIndex
+from ckpt_callbacks._live.probes.probe import Found, Occasion, Probe
+from ckpt_callbacks._live.probes.watchlist import Watchlist
+from ckpt_callbacks._live.run import Run
+from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence, Tensors, names_of
 
 
 class _ForwardHook(HiddenHook):
@@ -32,8 +37,8 @@ class _ForwardHook(HiddenHook):
 
 
 class ForwardHooks:
-    def __init__(self, models: Iterable[nn.Module], device_type: str = "") -> None:
-        self._models = list(models)
+    def __init__(self, index: ModelIndex, device_type: str = "") -> None:
+        self._index = index
         self._device_type = (
             device_type if device_type and torch.amp.is_autocast_available(device_type) else ""
         )
@@ -48,7 +53,8 @@ class ForwardHooks:
         self._controls = list(controls)
         if any(map(was_traced, self._controls)):
             return
-        untouchable = self._untouchable()
+        resisting = filter(resists_hooks, self._index.modules())
+        untouchable = {id(inner) for module in resisting for inner in module.modules()}
         for module in dict.fromkeys([*modules, *self._controls]):
             if id(module) not in untouchable and not was_traced(module):
                 self._hooks[module] = _ForwardHook(module, self._device_type)
@@ -69,11 +75,31 @@ class ForwardHooks:
         while self._hooks:
             self._hooks.popitem()[1].remove()
 
-    def _untouchable(self) -> set[int]:
-        return {
-            id(inner)
-            for model in self._models
-            for module in model.modules()
-            if resists_hooks(module)
-            for inner in module.modules()
-        }
+
+class ForwardProbe(Probe):
+    tensor_readings = (ForwardReading,)
+
+    def __init__(self, run: Run, watched: Watchlist) -> None:
+        super().__init__(run, watched)
+        self._hooks, self._has_started = ForwardHooks(run.index), False
+
+    def read(self, occasion: Occasion) -> Found:
+        for entry in self.watched:
+            in_eval = occasion.readings[entry][GradientReading].in_eval
+            if seen := self._hooks.seen(entry.module, in_eval):
+                yield entry, ForwardReading(seen)
+
+    def follow(self, evidence: RunEvidence, suspects: Tensors) -> None:
+        if self._has_started:  # at the start every tensor is a suspect
+            unreached = (t for t in suspects if t.gradient in (Gradient.NONE, Gradient.UNSURE))
+            modules = self._modules(t for t in unreached if t.forward is not Forward.RAN)
+            running = (t for t in evidence.trainable if modules and t.gradient is Gradient.PRESENT)
+            controls = self._modules(running)
+            self._hooks.follow(modules, controls[:2] + controls[-2:])
+        self._has_started = True
+
+    def close(self) -> None:
+        self._hooks.close()
+
+    def _modules(self, tensors: Iterable[TensorEvidence]) -> list[nn.Module]:
+        return [entry.module for entry in self.run.index.find(names_of(tensors))]

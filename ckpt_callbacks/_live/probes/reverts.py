@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ckpt_callbacks._diff.scalars import to_floats
-from ckpt_callbacks._live.model.index import TensorEntry
+from ckpt_callbacks._live.model.walk import TensorEntry
 
 _SAMPLED_VALUES = 2048
 _WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -13,7 +13,7 @@ from torch import Tensor
 from ckpt_callbacks._core.figures import Total, Totals, extrapolate
 from ckpt_callbacks._diff.fingerprint import Fingerprint, fingerprint
 from ckpt_callbacks._diff.measure import measure
-from ckpt_callbacks._live.model.index import TensorEntry
+from ckpt_callbacks._live.model.walk import TensorEntry
 
 _MIB = 1 << 20
 # Copies stay on an accelerator only while each is small and all of them together are too.
@@ -26,50 +26,51 @@ _MOVEMENT = [Total.DIFFERENT, Total.ABS_DELTA, Total.SQUARED_DELTA, Total.DELTA_
 
 class Change(NamedTuple):
     moved: bool  # since the previous check
-    totals: Totals | None  # since the previous logged check; None for a guarded tensor
+    totals: Totals | None  # since the previous logged check; None for a frozen tensor
     exact: bool
-    reverted: bool = False  # its last step was undone afterwards
 
 
 @dataclass(slots=True)
 class _Snapshot:
     layout: tuple[object, ...]
-    kept: Tensor | None  # every value, a sample of them, or nothing for a guarded tensor
+    kept: Tensor | None  # every value, a sample of them, or nothing for a frozen tensor
     cost: int = 0  # in bytes of the budget
     baseline: Fingerprint | None = None  # None for an exact copy
     latest: object = None  # changes whenever the tensor does
 
 
 class Snapshots:
+    """What each watched tensor is compared with."""
+
     def __init__(self, budget: float, threshold: float) -> None:
         self._budget, self._threshold = budget, threshold
         self._snapshots: dict[TensorEntry, _Snapshot] = {}
         self.ran_out_of_memory = False
 
     def check(
-        self, values: Mapping[TensorEntry, Tensor], guarded: Set[TensorEntry], refresh: bool
+        self, values: Mapping[TensorEntry, Tensor], frozen: Set[TensorEntry], refresh: bool
     ) -> dict[TensorEntry, Change]:
         """Measure the tensors that have a snapshot, and take one of those that do not.
 
-        Of a ``guarded`` tensor only a fingerprint is kept. ``refresh`` starts a new window.
+        Of a ``frozen`` tensor only a fingerprint is kept. ``refresh`` starts a new window.
         """
         layouts = {e: (t.numel(), t.dtype, t.device) for e, t in values.items()}
         self._snapshots = {e: s for e, s in self._snapshots.items() if s.layout == layouts.get(e)}
         try:
-            readings = self._read(values, refresh)
+            changes = self._read(values, refresh)
             # Frozen or unfrozen since: whether it moved still counts, but it needs a new snapshot.
-            for entry in readings:
-                if (self._snapshots[entry].kept is None) != (entry in guarded):
-                    readings[entry] = readings[entry]._replace(totals=None, exact=True)
+            for entry in changes:
+                if (self._snapshots[entry].kept is None) != (entry in frozen):
+                    changes[entry] = changes[entry]._replace(totals=None, exact=True)
                     del self._snapshots[entry]
             self._take(
-                {e: t for e, t in values.items() if e not in self._snapshots}, layouts, guarded
+                {e: t for e, t in values.items() if e not in self._snapshots}, layouts, frozen
             )
         except torch.OutOfMemoryError:
             # Give the memory back to training. The next check starts again, with fingerprints.
             self._snapshots, self._budget, self.ran_out_of_memory = {}, 0, True
             return {}
-        return readings
+        return changes
 
     def hand_over(self, replaced: Set[TensorEntry], entries: Set[TensorEntry]) -> None:
         """A tensor that has taken another's name is held against that one's snapshot."""
@@ -97,13 +98,13 @@ class Snapshots:
         totals = measure(pairs, self._threshold, refresh=refresh)
         rows = dict(zip(kept, totals, strict=True))
         movements = dict(zip(kept, totals[:, _MOVEMENT].tolist(), strict=True))
-        readings = {}
+        changes = {}
         for entry, snapshot in self._snapshots.items():
             row, now = rows.get(entry), prints.get(entry)
             if now is None or snapshot.baseline is None:
                 # Unlogged checks leave the copy alone, so movement shows as a change in the totals.
                 latest = movements[entry] if movements[entry][0] else None
-                readings[entry] = Change(latest != snapshot.latest, row, exact=True)
+                changes[entry] = Change(latest != snapshot.latest, row, exact=True)
                 snapshot.latest = None if refresh else latest
                 continue
             if row is not None:
@@ -115,15 +116,15 @@ class Snapshots:
                     nonfinite_after=now.nonfinite,
                     threshold=self._threshold,
                 )
-            readings[entry] = Change(now != snapshot.latest, row, exact=False)
+            changes[entry] = Change(now != snapshot.latest, row, exact=False)
             snapshot.latest, snapshot.baseline = now, now if refresh else snapshot.baseline
-        return readings
+        return changes
 
     def _take(
         self,
         values: Mapping[TensorEntry, Tensor],
         layouts: Mapping[TensorEntry, tuple[object, ...]],
-        guarded: Set[TensorEntry],
+        frozen: Set[TensorEntry],
     ) -> None:
         if not values:
             return
@@ -139,9 +140,7 @@ class Snapshots:
             # Pinned memory is handed out in powers of two.
             pinned = tensor.is_cuda and not on_device
             cost = 1 << (tensor.nbytes - 1).bit_length() if pinned else tensor.nbytes
-            copy = (
-                None if entry in guarded or cost > room else self._copy(tensor, on_device, pinned)
-            )
+            copy = None if entry in frozen or cost > room else self._copy(tensor, on_device, pinned)
             if copy is None:
                 hashed.append(entry)
                 continue
@@ -150,7 +149,7 @@ class Snapshots:
             device_room -= 0 if copy.is_cpu else cost
         size = max(_LEAST_SAMPLED, min(_MOST_SAMPLED, _SAMPLE_BYTES // (4 * len(hashed) or 1)))
         for entry, baseline in zip(hashed, fingerprint([values[e] for e in hashed]), strict=True):
-            sample = None if entry in guarded else _sample(values[entry], size)
+            sample = None if entry in frozen else _sample(values[entry], size)
             self._snapshots[entry] = _Snapshot(layouts[entry], sample, 0, baseline, baseline)
 
     def _copy(self, tensor: Tensor, on_device: bool, pinned: bool) -> Tensor | None:

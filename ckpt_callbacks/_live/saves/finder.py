@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ckpt_callbacks._checkpoints import Checkpoint, open_checkpoint, paths
+from ckpt_callbacks._checkpoints.faults import concerns
 from ckpt_callbacks._checkpoints.folder import Arrivals
 from ckpt_callbacks._errors import CheckpointError
 from ckpt_callbacks._live.saves.samples import SavePoint
@@ -72,7 +73,7 @@ class SaveFinder:
             else:
                 arrivals.append(Arrival(found, unannounced, announced=False))
         read = [arrival.checkpoint.path for arrival in arrivals]
-        self.failures = [e for e in self.failures if not any(path in str(e) for path in read)]
+        self.failures = [e for e in self.failures if not any(concerns(e, path) for path in read)]
         found_by_polling = [a.checkpoint.path for a in arrivals if not a.announced]
         if self._polled and found_by_polling:
             self._latest = found_by_polling[-1:]

@@ -4,31 +4,33 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from torch import Tensor
 
 from ckpt_callbacks._checkpoints import paths
 from ckpt_callbacks._checkpoints.layout import is_weights_name
 from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._core.model.roles import is_running_statistic
 from ckpt_callbacks._core.model.tensors import names_under
 from ckpt_callbacks._diff.fingerprint import fingerprint
 from ckpt_callbacks._diff.scalars import largest_magnitudes, to_floats
 from ckpt_callbacks._errors import CheckpointError
-from ckpt_callbacks._live.distributed.ranks import Ranks
-from ckpt_callbacks._live.model.index import ModelIndex
-from ckpt_callbacks._live.options import MonitorOptions
-from ckpt_callbacks._rules.weights import NON_FINITE, naming_good_save, non_finite_save
-
-_STATISTICS = ("running_mean", "running_var")
+from ckpt_callbacks._live.run import Run
+from ckpt_callbacks._rules.engine import Engine
+from ckpt_callbacks._rules.weights import (
+    NON_FINITE,
+    WeightsAtSave,
+    naming_good_save,
+)
 
 
 class NanGuard:
     """Lives on every rank. Each reads its own values, once for each save."""
 
-    def __init__(self, index: ModelIndex, options: MonitorOptions, ranks: Ranks) -> None:
-        self._index, self._ignore, self._ranks = index, options.ignore, ranks
-        self._is_off = options.severity.get(NON_FINITE.name) == "off"
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._is_off = run.options.severity.get(NON_FINITE.name) == "off"
         self._at_start: dict[str, Tensor] = {}  # each tensor's largest magnitude
         self._good: dict[str, int | None] = {}  # each path's step, the latest last
         self._versions: dict[str, object] = {}  # of those that can be overwritten unseen
@@ -37,7 +39,7 @@ class NanGuard:
 
     def note_start(self) -> None:
         """Masks and observers hold Inf from the start. This does not wait for the device."""
-        self._at_start = _magnitudes(self._values(()))
+        self._at_start = _magnitudes(self._values())
 
     def note_resume(self, path: str) -> None:
         self._good, self._versions = {path: None}, {path: _version(path)}
@@ -49,23 +51,19 @@ class NanGuard:
         if self._is_finite:
             self._good[path] = step
 
-    def inspect(
-        self, step: int, batch: int, learned: Collection[str], *, collective: bool, uneven: bool
-    ) -> list[Finding]:
-        """Before a save. ``collective`` says that every rank is known to take part in it.
-
-        ``batch`` counts from this process's start, so unlike ``step`` it never goes back.
-        """
+    def inspect(self, collective: bool) -> list[Finding]:
+        """Before a save. ``collective`` says that every rank is known to take part in it."""
         self._is_finite = False
-        sharded = self._index.is_sharded
+        run = self._run
+        ranks, sharded, batch = run.ranks, run.index.is_sharded, run.counter.batches
         # One rank that raised alone would leave the others inside the save of their shards.
-        if self._is_off or (sharded and self._ranks.size > 1 and not self._ranks.together):
+        if self._is_off or (sharded and ranks.size > 1 and not ranks.together):
             return []
-        heard = self._ranks.compare_notes(
-            f"save/{batch}/{self._alarms[batch]}",
-            self._broken(learned),
+        heard = ranks.compare_notes(
+            f"save/{batch}/{self._alarms[batch]}",  # unlike the step, a batch never goes back
+            self._broken(),
             all_come=collective or sharded,
-            uneven=uneven,
+            uneven=run.index.replicas.uneven,
         )
         self._is_finite = not heard
         self._alarms = Counter({batch: self._alarms[batch] + bool(heard)})
@@ -73,20 +71,18 @@ class NanGuard:
         for name, count in (item for broken in heard for item in broken.items()):
             # Shards add up, and replicas count once.
             counts[name] = counts[name] + count if sharded else max(counts[name], count)
-        return [non_finite_save(counts, step, is_saved=False)] if counts else []
+        return Engine().judge(WeightsAtSave(counts, run.schedule.step, is_saved=False))
 
-    def review(
-        self, step: int, learned: Collection[str], saves: Mapping[str, int]
-    ) -> list[Finding]:
+    def review(self, saves: Mapping[str, int]) -> list[Finding]:
         """After saves that nobody announced. NaN stays, so what is finite now was then."""
-        if self._is_off or not saves or self._index.is_sharded:
+        if self._is_off or self._run.index.is_sharded:
             return []
-        counts = self._broken(learned)
+        counts = self._broken()
         self._is_finite = not counts
         for path, saved_step in saves.items():
             self.note_save(path, saved_step)
             self._versions[path] = _version(path)
-        return [non_finite_save(counts, step, is_saved=True)] if counts else []
+        return Engine().judge(WeightsAtSave(counts, self._run.schedule.step, is_saved=True))
 
     def naming_the_good_save(self, findings: list[Finding]) -> list[Finding]:
         if not any(f.rule == NON_FINITE.name for f in findings) or self._began_broken():
@@ -105,24 +101,28 @@ class NanGuard:
         """A resume from a NaN checkpoint, as opposed to a spare tensor that was never filled."""
         return 2 * sum(bool(size.isnan()) for size in self._at_start.values()) > len(self._at_start)
 
-    def _values(self, learned: Collection[str]) -> dict[str, Tensor]:
+    def _values(self) -> dict[str, Tensor]:
         """What training writes to. A frozen base is never read."""
         if self._is_off:
             return {}
-        entries = self._index.entries
-        ignored = names_under(self._ignore, [entry.info for entry in entries.values()])
-        trained = {*learned, *self._at_start}
+        entries = self._run.index.entries
+        ignored = names_under(self._run.options.ignore, [entry.info for entry in entries.values()])
+        trained = {
+            *self._run.learning.learned(),
+            *self._at_start,
+            *filter(is_running_statistic, entries),
+        }
         return {
             name: values
             for name, entry in entries.items()
-            if (entry.shard.tensor.requires_grad or name in trained or name.endswith(_STATISTICS))
+            if (entry.shard.tensor.requires_grad or name in trained)
             and name not in ignored
             and (values := entry.shard.values()) is not None
         }
 
-    def _broken(self, learned: Collection[str]) -> dict[str, int]:
+    def _broken(self) -> dict[str, int]:
         """The count of NaN and Inf in each tensor that is worse off than at the start."""
-        values = self._values(learned)
+        values = self._values()
         now = _magnitudes(values)
         sizes = zip(now, to_floats(list(now.values())), strict=True)
         names = [name for name, size in sizes if math.isinf(size)]

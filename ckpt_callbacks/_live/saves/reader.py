@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -12,15 +12,12 @@ from torch import Tensor
 from ckpt_callbacks._checkpoints import open_checkpoint
 from ckpt_callbacks._checkpoints.models import ALL_MODELS
 from ckpt_callbacks._core.finding import Finding
-from ckpt_callbacks._live.framework import Framework
-from ckpt_callbacks._live.model.index import ModelIndex
-from ckpt_callbacks._live.options import MonitorOptions
-from ckpt_callbacks._live.publisher import Publisher
+from ckpt_callbacks._live.framework import Saving
+from ckpt_callbacks._live.run import Run
 from ckpt_callbacks._live.saves.finder import Arrival, SaveFinder
 from ckpt_callbacks._live.saves.samples import SavePoint
 from ckpt_callbacks._live.saves.series import SavedSeries
 from ckpt_callbacks._live.saves.verify import SaveVerifier
-from ckpt_callbacks._live.steps.counter import StepCounter
 
 
 def _unless_too_wide(folder: str | None) -> str | None:
@@ -29,27 +26,16 @@ def _unless_too_wide(folder: str | None) -> str | None:
 
 
 class SaveReader:
-    """Lives on the main rank only. Its findings wait in ``pending`` until all ranks can act."""
+    """Lives on the main rank only. Its findings wait until all ranks can act."""
 
-    def __init__(
-        self,
-        framework: Framework,
-        options: MonitorOptions,
-        index: ModelIndex,
-        counter: StepCounter,
-        publisher: Publisher,
-        learned: Callable[[], Collection[str]],
-        position: Callable[[], tuple[int, int]],  # the step, and its number in the plots
-    ) -> None:
-        self._options, self._index, self._publisher = options, index, publisher
-        self._learned, self._position = learned, position
-        self._is_dry_run = framework.output_dir is None
+    def __init__(self, run: Run, saving: Saving, *, is_dry_run: bool) -> None:
+        self._run, self._is_dry_run, options, index = run, is_dry_run, run.options, run.index
         self._in_memory = options.source == "memory"
-        self._series = None if self._in_memory else SavedSeries(options, counter, publisher.warn)
-        polled = options.checkpoint_dir or _unless_too_wide(framework.project_dir)
+        self._series = None if self._in_memory else SavedSeries(run)
+        polled = options.checkpoint_dir or _unless_too_wide(saving.project_dir)
         self._polls = polled is not None
         self._finder = SaveFinder(
-            [polled] if polled else framework.checkpoint_dirs,
+            [polled] if polled else saving.checkpoint_dirs,
             polls=self._polls,
             key=ALL_MODELS if len(index.prefixes) > 1 and not self._in_memory else None,
             keep_repeats=self._in_memory,  # one model may be spread over several files
@@ -59,7 +45,7 @@ class SaveReader:
         # No save that has yet to be found can hold anything older than this.
         self._floor = self._now()
         self.announced = self._follows_announced = False
-        self.pending: list[Finding] = []
+        self._pending: list[Finding] = []
 
     def after_loading(self) -> None:
         """The weights have been replaced, and not by training. This runs inside a step."""
@@ -86,15 +72,21 @@ class SaveReader:
 
     def collect(self, *, final: bool = False) -> dict[str, int]:
         """Returns the paths of the saves that nobody announced, with their steps."""
-        self.announced, (step, label) = False, self._position()
-        floor = replace(self._floor, step=step, label=label) if self._polls else self._floor
+        self.announced, schedule = False, self._run.schedule
+        step, plotted_step = schedule.step, schedule.plotted_step
+        floor = (
+            replace(self._floor, step=step, plotted_step=plotted_step)
+            if self._polls
+            else self._floor
+        )
         arrivals = self._finder.collect(floor)
         with ExitStack() as stack:
             diffed = self._to_diff(arrivals)
             for arrival in arrivals:
                 if not any(arrival is taken for taken in diffed):
                     stack.enter_context(arrival.checkpoint)
-            self.queue(self._verifier.check(arrivals))
+            for finding in self._verifier.check(arrivals):
+                self.queue([finding])
         if self._series is not None:
             self._diff_all(self._series, diffed, final)
         saves = (a.checkpoint for a in arrivals if not a.announced and a.checkpoint.tensors)
@@ -123,15 +115,18 @@ class SaveReader:
         self._last_samples = self._now().samples  # for when the model has been freed
 
     def _now(self, may_wait: bool = True) -> SavePoint:
-        (step, label), learned = self._position(), self._learned()
+        schedule, learned = self._run.schedule, self._run.learning.learned()
+        step, plotted_step = schedule.step, schedule.plotted_step
         samples = self._verifier.sample(learned, may_wait) if self._in_memory else {}
-        return SavePoint(step, label, learned, samples or self._last_samples, sampled_step=step)
+        return SavePoint(
+            step, plotted_step, learned, samples or self._last_samples, sampled_step=step
+        )
 
     def _to_diff(self, arrivals: list[Arrival]) -> list[Arrival]:
         if self._series is None:
             return []
         held = [a for a in arrivals if any(t.numel for t in a.checkpoint.tensors.values())]
-        if (folder := self._options.checkpoint_dir) is not None:
+        if (folder := self._run.options.checkpoint_dir) is not None:
             inside = Path(folder).resolve()
             held = [a for a in held if Path(a.checkpoint.path).resolve().is_relative_to(inside)]
         # A folder may be shared with other runs, so the framework's word comes first.
@@ -139,16 +134,16 @@ class SaveReader:
         return [arrival for arrival in held if arrival.announced or not self._follows_announced]
 
     def _diff(self, series: SavedSeries, arrival: Arrival) -> None:
-        step, label = arrival.point.step, arrival.point.label
+        step, plotted_step = arrival.point.step, arrival.point.plotted_step
         if self._polls and not arrival.announced and arrival.checkpoint.step is not None:
-            step = label = arrival.checkpoint.step  # by the user's own count
+            step = plotted_step = arrival.checkpoint.step  # by the user's own count
         if (report := series.add(arrival.checkpoint, step)) is not None:
-            self._publisher.keep(report)
-            self._publisher.log(report, label)
             self.queue([replace(finding, step=step) for finding in report.findings])
+            self._run.publisher.log(report, plotted_step, self._pending)
 
     def queue(self, findings: list[Finding]) -> None:
-        for finding in findings:
-            if self._publisher.is_new(finding):
-                self.pending.append(finding)
-                self._publisher.remember([finding])
+        self._pending += self._run.engine.reported.take_news(findings)
+
+    def take_pending(self) -> list[Finding]:
+        pending, self._pending = self._pending, []
+        return pending

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ckpt_callbacks._live.model.index import TensorEntry
+from ckpt_callbacks._live.model.walk import TensorEntry
 
 _SAMPLED_VALUES = 64
 
@@ -17,7 +17,7 @@ _SAMPLED_VALUES = 64
 @dataclass(frozen=True)
 class SavePoint:
     step: int
-    label: int  # the step's number in the plots
+    plotted_step: int
     learned: Collection[str] = ()
     samples: Mapping[str, Tensor] = field(default_factory=dict)
     sampled_step: int = 0  # earlier than ``step`` for a save that nobody announced

@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from ckpt_callbacks._checkpoints import Checkpoint, open_checkpoint
 from ckpt_callbacks._compare import Series
 from ckpt_callbacks._core.patterns import Pattern, Patterns
 from ckpt_callbacks._errors import CheckpointError
-from ckpt_callbacks._live.options import MonitorOptions
-from ckpt_callbacks._live.steps.counter import StepCounter
+from ckpt_callbacks._live.run import Run
 from ckpt_callbacks._live.steps.optimizers import groups_of
 from ckpt_callbacks._outputs.report import Report
-from ckpt_callbacks._rules.declarations import EXPECTED_FROZEN
-from ckpt_callbacks._rules.weights import NON_FINITE
+from ckpt_callbacks._rules.engine import excused
 
 # Where Lightning's WeightAveraging moves the weights that train. The average may not have started.
 _TRAINED_KEY = "current_model_state"
 
 
 class SavedSeries:
-    def __init__(
-        self, options: MonitorOptions, counter: StepCounter, warn: Callable[[str], None]
-    ) -> None:
-        self._options, self._counter, self._warn = options, counter, warn
+    def __init__(self, run: Run) -> None:
+        self._run, self._options, self._warn = run, run.options, run.publisher.warn
         self._series: Series | None = None
         self._has_compared = False
         self._skipped: set[str] = set()
@@ -35,7 +30,7 @@ class SavedSeries:
             if _TRAINED_KEY in checkpoint.other_keys:
                 with checkpoint as averaged:
                     checkpoint = open_checkpoint(averaged.path, key=_TRAINED_KEY)
-            checkpoint.step = step
+            checkpoint.renumber(step)
             self._series = self._series or self._start(checkpoint)
             report = self._series.add(checkpoint)
         except CheckpointError as error:
@@ -44,7 +39,14 @@ class SavedSeries:
         if report is None:
             return None
         self._has_compared = True
-        return _excused(report) if self._held_at_zero() else report
+        engine, findings = self._run.engine, report.findings
+        own, failures = engine.judge_check(
+            replace(report, findings=self._run.publisher.results.findings)
+        )
+        engine.drop(failures, self._warn)
+        return replace(
+            report, findings=(excused(findings) if self._held_at_zero() else findings) + own
+        )
 
     def skip(self, error: CheckpointError) -> None:
         if (cause := str(error).partition(": ")[2]) not in self._skipped:
@@ -82,18 +84,7 @@ class SavedSeries:
         return present
 
     def _held_at_zero(self) -> bool:
-        self._counter.settle()
-        groups = [group for tracked in self._counter.optimizers for group in groups_of(tracked)]
-        return self._counter.zero_rate_steps > 0 and any(group.scheduled for group in groups)
-
-
-def _excused(report: Report) -> Report:
-    """Files cannot show that a schedule holds the rate at 0, but the run can."""
-    findings = [
-        replace(finding, severity="warning")
-        if finding.severity == "error"
-        and finding.rule not in (NON_FINITE.name, EXPECTED_FROZEN.name)
-        else finding
-        for finding in report.findings
-    ]
-    return replace(report, findings=findings)
+        counter = self._run.counter
+        counter.settle()
+        groups = [group for tracked in counter.optimizers for group in groups_of(tracked)]
+        return counter.zero_rate_steps > 0 and any(group.scheduled for group in groups)

@@ -20,7 +20,8 @@ from ckpt_callbacks._live.model.index import ModelIndex
 from ckpt_callbacks._live.saves.finder import Arrival
 from ckpt_callbacks._live.saves.matching import match_saved
 from ckpt_callbacks._live.saves.samples import SavePoint, sampled_range, take_samples
-from ckpt_callbacks._rules.saves import SaveEvidence, judge_save
+from ckpt_callbacks._rules.engine import Engine
+from ckpt_callbacks._rules.saves import SaveEvidence
 
 _MOST_REMOTE_READS = 16
 # In half precision, a value or two can step away and come back.
@@ -64,7 +65,7 @@ class SaveVerifier:
                 continue
             held = {name for other in beside for name in {*other.learned} - {*other.missing}}
             missing = [name for name in save.missing if name not in held]
-            findings += judge_save(replace(save, missing=missing))
+            findings += Engine().judge(replace(save, missing=missing))
         return findings
 
     def _examine(self, checkpoint: Checkpoint, point: SavePoint) -> SaveEvidence | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from ckpt_callbacks._diff.scalars import to_floats
 from ckpt_callbacks._live.framework import Framework
+from ckpt_callbacks._live.model.index import ModelIndex
 from ckpt_callbacks._live.steps import step_hooks
 from ckpt_callbacks._live.steps.optimizers import TrackedOptimizer
 from ckpt_callbacks._live.steps.scalers import ScalerSkipDetector
@@ -34,40 +35,62 @@ class _Step(NamedTuple):
     found_inf: Tensor | None  # fused optimizers step even on overflow, and do nothing
 
 
+class StepListener:
+    """Hears of optimizer steps, from inside their hooks. It must not wait for the device."""
+
+    def before_first_step(self) -> None:
+        """Weights may have been loaded since the monitor started or was restored."""
+
+    def before_update(self) -> None:
+        """The weights are about to change."""
+
+    def at_gradients(self, tracked: TrackedOptimizer) -> None:
+        """The gradients that this optimizer uses are in place."""
+
+    def after_update(self) -> None:
+        pass
+
+
 class StepCounter:
-    def __init__(self, framework: Framework, between_ranks: bool) -> None:
-        self._models = list(framework.models.values())
+    """Counts steps from optimizer hooks, and tells its listeners of each."""
+
+    def __init__(self, framework: Framework, index: ModelIndex, between_ranks: bool) -> None:
+        self._index = index
         self._optimizers = weakref.WeakKeyDictionary(
             {o: TrackedOptimizer(o) for o in framework.optimizers}
         )
-        framework.optimizers.clear()  # an optimizer that the user drops must be freed
         self._unrelated: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         # Optimizers that do the work of a known one whose own step() fires no hook.
         self._inner: weakref.WeakKeyDictionary[Optimizer, TrackedOptimizer] = (
             weakref.WeakKeyDictionary()
         )
-        self._stepping = 0
+        # The steps under way. A subclass that calls super().step() fires the hooks twice.
+        self._stepping: dict[TrackedOptimizer, list[bool]] = {}  # whether each call has a closure
         self._batch: dict[TrackedOptimizer, _Step] = {}
         # The steps since the last settle(). None is a skip; an empty one had no known optimizer.
         self._unsettled: list[dict[TrackedOptimizer, _Step] | None] = []
-        self.fault: Exception | None = None
-        self.on_step: Callable[[], None] = lambda: None  # before the weights change
-        self.on_gradients: Callable[[TrackedOptimizer], None] = lambda tracked: None
-        self.on_step_without_batch: Callable[[], None] | None = None
-        self.before_first_step: Callable[[], None] | None = None
+        self._listeners: list[StepListener] = []
+        self._fault: Exception | None = None
+        self._may_have_loaded = True
         self.counts_batches = not self._optimizers  # weights are updated by hand
         # They are updated unseen, and their gradients stay, as in a CUDA graph.
         self.replays = self._may_replay = False
         self.batches = self._usual_stall = self._late_steps = 0
         self.real_steps = self.skipped_steps = self.zero_rate_steps = self.stalled_batches = 0
         self._skips: SkipDetector | ScalerSkipDetector | None = None
-        if framework.may_skip_unseen:
-            self._skips = ScalerSkipDetector() if between_ranks else SkipDetector(self._models)
+        if framework.traits.may_skip_unseen:
+            self._skips = ScalerSkipDetector() if between_ranks else SkipDetector(index)
 
     def start(self) -> None:
         step_hooks.subscribe(self)
         if self._skips:
             self._skips.watch_all()
+
+    def subscribe(self, listener: StepListener) -> None:
+        self._listeners.append(listener)
+
+    def expect_loading(self) -> None:
+        self._may_have_loaded = True
 
     @property
     def optimizers(self) -> list[TrackedOptimizer]:
@@ -87,15 +110,13 @@ class StepCounter:
 
     def tick(self, batch: BatchOutcome) -> int:
         """End a batch, and return how many steps it adds."""
-        if self.fault is not None:
-            raise self.fault
-        if self.before_first_step is not None:
+        if self._fault is not None:
+            raise self._fault
+        if self._may_have_loaded:
             self._begin()
         self.batches += 1
         if self._stepping:  # a step raised, and the user's loop went on
-            self._stepping = 0
-            for tracked in self._optimizers.values():
-                tracked.depth = 0
+            self._stepping.clear()
         stepped = bool(self._batch) or batch is BatchOutcome.STEPPED
         stepped |= self.counts_batches and batch is not BatchOutcome.ACCUMULATED
         if stepped:
@@ -129,8 +150,7 @@ class StepCounter:
         numbers = iter(to_floats([x for step in steps for x in (step.found_inf, *step.rates)]))
         before = self.real_steps
         for tracked in self._optimizers.values():
-            for history in tracked.histories.values():
-                history.positive_steps = 0
+            tracked.begin_interval()
         self.skipped_steps -= unsettled.count(None)
         for batch in unsettled:
             self._settle_batch(batch, numbers)
@@ -138,12 +158,10 @@ class StepCounter:
 
     def close(self) -> None:
         step_hooks.unsubscribe(self)
-        skips, self._skips, self._models, self.fault = self._skips, None, [], None
-        self.on_step, self.on_gradients = lambda: None, lambda tracked: None
-        self.before_first_step = self.on_step_without_batch = None
+        skips, self._skips, self._listeners, self._fault = self._skips, None, [], None
         self._optimizers.clear()
         self._inner.clear()
-        self._batch, self._unsettled = {}, []
+        self._batch, self._unsettled, self._stepping = {}, [], {}
         if skips:
             skips.close()
 
@@ -151,34 +169,41 @@ class StepCounter:
         tracked = self._known(optimizer) or self._adopt(optimizer)
         if tracked is None or (tracked in self._batch and optimizer in self._inner):
             return
-        if self.before_first_step is not None:
+        if self._may_have_loaded:
             self._begin()
-        tracked.depth += 1
-        if tracked.depth == 1:
-            self._stepping += 1
-            # A closure runs backward inside the step. Without one, the step may clear gradients.
-            tracked.has_closure = has_closure
-            if not has_closure:
-                self.on_step()
-                self.on_gradients(tracked)
+        calls = self._stepping.setdefault(tracked, [])
+        calls.append(has_closure)
+        # A closure runs backward inside the step. Without one, the step may clear gradients.
+        if calls == [False]:
+            for listener in self._listeners:
+                listener.before_update()
+                listener.at_gradients(tracked)
 
     def after_closure(self) -> None:
         """For a framework that has a hook between a step's closure and its update."""
         try:
-            self.on_step()
+            for listener in self._listeners:
+                listener.before_update()
         except Exception as error:
-            self.fault = error
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        """A fault inside a hook is raised at the batch's end, never in the user's step."""
+        self._fault = error
 
     def after_step(self, optimizer: Optimizer) -> None:
-        if (tracked := self._known(optimizer)) is None or not tracked.depth:
+        if (tracked := self._known(optimizer)) is None or tracked not in self._stepping:
             return
-        tracked.depth -= 1
-        if tracked.depth:
+        had_closure = self._stepping[tracked].pop()
+        if self._stepping[tracked]:
             return
-        self._stepping -= 1
-        tracked.keep_alive, self.counts_batches, self.replays = None, False, False
-        if tracked.has_closure:
-            self.on_gradients(tracked)
+        del self._stepping[tracked]
+        tracked.let_go()
+        self.counts_batches = self.replays = False
+        for listener in self._listeners:
+            if had_closure:
+                listener.at_gradients(tracked)
+            listener.after_update()
         # An optimizer that sets its own rate has lr=None.
         rates = [1.0 if (lr := group.get("lr")) is None else lr for group in tracked.groups]
         if rates and isinstance(rates[0], Tensor):  # schedulers overwrite these in place
@@ -187,19 +212,18 @@ class StepCounter:
             self._batch[tracked] = _Step(rates, getattr(optimizer, "found_inf", None))
         elif len(earlier.rates) < _MOST_GROUPS:
             earlier.rates.extend(rates)  # DeepSpeed steps its groups one at a time
-        if self.on_step_without_batch:
-            self.on_step_without_batch()
 
     def _begin(self) -> None:
-        callback, self.before_first_step = self.before_first_step, None
-        if callback is not None and not self.counts_batches:
-            callback()
+        self._may_have_loaded = False
+        for listener in () if self.counts_batches else self._listeners:
+            listener.before_first_step()
 
     def _look_after_replay(self) -> None:
         optimizers = list(self._optimizers.values())
         self.replays = any(p.grad is not None for each in optimizers for p in each.parameters())
         for tracked in optimizers if self.replays else ():
-            self.on_gradients(tracked)
+            for listener in self._listeners:
+                listener.at_gradients(tracked)
 
     def _known(self, optimizer: Optimizer) -> TrackedOptimizer | None:
         return self._optimizers.get(optimizer) or self._inner.get(optimizer)
@@ -209,7 +233,7 @@ class StepCounter:
         if self._stepping or optimizer in self._unrelated:
             return None
         tracked = TrackedOptimizer(optimizer)
-        ours = {id(parameter) for model in self._models for parameter in model.parameters()}
+        ours = set(map(id, self._index.parameters()))
         if not any(id(parameter) in ours for parameter in tracked.parameters()):
             outer = next((s for s in self._optimizers.values() if s.includes(optimizer)), None)
             if outer is None:
@@ -228,10 +252,8 @@ class StepCounter:
             overflowed, rates = next(numbers), [next(numbers) for _ in step.rates]
             if overflowed:
                 continue
-            real, tracked.last_real_step = True, self.real_steps + 1
-            for index, rate in enumerate(rates[: len(tracked.groups)]):
-                tracked.histories[index].add(rate)
-            any_rate |= any(rates)
+            tracked.add_step(self.real_steps + 1, rates)
+            real, any_rate = True, any_rate or any(rates)
         self.skipped_steps = 0 if real else self.skipped_steps + 1
         if real:
             self.real_steps += 1

@@ -13,12 +13,14 @@ from torch import Tensor, nn
 
 from ckpt_callbacks._compat.pytorch.tensors import version
 from ckpt_callbacks._diff.scalars import largest_magnitudes, to_floats
-from ckpt_callbacks._live.model.index import TensorEntry
+from ckpt_callbacks._live.model.walk import TensorEntry
+from ckpt_callbacks._live.steps.counter import StepCounter, StepListener
 from ckpt_callbacks._live.steps.hooks import TensorHooks
 from ckpt_callbacks._live.steps.optimizers import TrackedOptimizer
+from ckpt_callbacks._live.steps.schedule import Schedule
 
 # Enough to tell a gradient that is cleared later from one that was zero all along.
-_ARRIVALS_MEASURED = 4
+_PASSES_MEASURED = 4
 _LARGE, _SECTION = 1 << 17, 16
 
 
@@ -28,23 +30,24 @@ class GradientTrace:
 
     followed: bool = False  # looked at in every step
     hooked: bool = False
-    looks: int = 0
-    present: int = 0
-    frozen_looks: int = 0  # requires_grad was off at the step
+    steps_seen: int = 0
+    steps_present: int = 0
+    steps_frozen: int = 0  # requires_grad was off at the step
     renewed: bool = False  # while frozen, its gradient was written to
     until_present: bool = False  # followed only until it has a gradient again
     in_eval: bool = False
-    arrivals: int = 0  # in backward
+    backward_passes: int = 0  # that reached it
     size: float = 0.0
-    arrival_size: float = 0.0
+    backward_size: float = 0.0
     unread_size: Tensor | None = None
-    unread_arrival_size: Tensor | None = None
+    unread_backward_size: Tensor | None = None
 
 
-class GradientTracer:
-    def __init__(self) -> None:
-        self.check_is_next = True
-        self.fault: Exception | None = None
+class GradientTracer(StepListener):
+    """Keeps a trace of each gradient that it steps_seen at, on the device, until the next check."""
+
+    def __init__(self, schedule: Schedule, counter: StepCounter) -> None:
+        self._schedule, self._counter = schedule, counter
         self.outsiders_with_gradient: set[int] = set()
         self._by_tensor: dict[int, list[TensorEntry]] = {}
         self._unheld: list[TensorEntry] = []
@@ -86,12 +89,13 @@ class GradientTracer:
             e: g for e, g in self._frozen_gradients.items() if e in self._traces
         }
 
-    def at_step(self, tracked: TrackedOptimizer) -> None:
+    def at_gradients(self, tracked: TrackedOptimizer) -> None:
+        check_is_next = self._schedule.check_is_next
         # An optimizer that sat out the step before the last check may well do so again.
-        if self.check_is_next or not (tracked in self._regular or tracked in self._looked):
+        if check_is_next or not (tracked in self._regular or tracked in self._looked):
             self._look(self._everything_in(tracked))
             self._looked.add(tracked)
-            if self.check_is_next:
+            if check_is_next:
                 self._looked_before_check.add(tracked)
         elif self._suspects:
             self._look([*self._suspects.get(tracked, ()), *self._suspects.get(None, ())])
@@ -100,20 +104,18 @@ class GradientTracer:
 
     def collect(self) -> Mapping[TensorEntry, GradientTrace]:
         """End an interval, with one wait for the device."""
-        if self.fault is not None:
-            raise self.fault
         traces, self._traces = self._traces, defaultdict(GradientTrace)
         self._regular, self._looked_before_check = self._looked_before_check, set()
         self._looked.clear()
-        unread = [size for t in traces.values() for size in (t.unread_size, t.unread_arrival_size)]
+        unread = [size for t in traces.values() for size in (t.unread_size, t.unread_backward_size)]
         sizes = iter(to_floats(unread))
         for entry, trace in traces.items():
             trace.size = next(sizes)
-            trace.arrival_size = max(trace.arrival_size, next(sizes))
+            trace.backward_size = max(trace.backward_size, next(sizes))
             if trace.renewed and trace.size:
                 self.toggled.add(entry.module)
         self._had_gradient = {e for e, t in traces.items() if t.size or e in self._had_gradient}
-        self._resting = {entry for entry in self._had_gradient if not traces[entry].present}
+        self._resting = {entry for entry in self._had_gradient if not traces[entry].steps_present}
         return traces
 
     def have_grown(self, entries: Iterable[TensorEntry]) -> bool:
@@ -129,7 +131,7 @@ class GradientTracer:
     def _is_still_suspect(self, entry: TensorEntry) -> bool:
         """Under layer drop or routing, one gradient is enough to clear a tensor."""
         trace = self._traces[entry]
-        trace.followed = not (trace.until_present and trace.present)
+        trace.followed = not (trace.until_present and trace.steps_present)
         return trace.followed
 
     def _everything_in(self, tracked: TrackedOptimizer) -> list[TensorEntry]:
@@ -145,13 +147,13 @@ class GradientTracer:
         traces, gradients = [], []
         for entry in entries:
             trace, gradient = self._traces[entry], entry.shard.gradient()
-            trace.looks += 1
+            trace.steps_seen += 1
             trace.in_eval = not entry.module.training
             frozen = not entry.shard.tensor.requires_grad
-            trace.frozen_looks += frozen
+            trace.steps_frozen += frozen
             if gradient is None:
                 continue
-            trace.present += 1
+            trace.steps_present += 1
             traces.append(trace)
             gradients.append(gradient if trace.followed else _cross_section(gradient))
             if frozen:
@@ -164,17 +166,17 @@ class GradientTracer:
             trace.unread_size = _larger(trace.unread_size, size)
 
     def _arrived(self, entry: TensorEntry, trace: GradientTrace, _: Tensor) -> None:
-        trace.arrivals += 1
-        if trace.arrivals > _ARRIVALS_MEASURED:
+        trace.backward_passes += 1
+        if trace.backward_passes > _PASSES_MEASURED:
             return
         try:
             if (gradient := entry.shard.gradient()) is None:  # an earlier hook has used it up
-                trace.arrival_size = math.inf
+                trace.backward_size = math.inf
             else:
                 size = largest_magnitudes([gradient])[0]
-                trace.unread_arrival_size = _larger(trace.unread_arrival_size, size)
-        except Exception as error:  # raised at the check, never inside the user's backward
-            self.fault = error
+                trace.unread_backward_size = _larger(trace.unread_backward_size, size)
+        except Exception as error:
+            self._counter.fail(error)
 
 
 def _cross_section(gradient: Tensor) -> Tensor:

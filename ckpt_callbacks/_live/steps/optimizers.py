@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +24,6 @@ class RateHistory:
 
     rate: float = 0.0
     highest: float = 0.0
-    positive_steps: int = 0  # since the previous check
     steps_since_rise: float = math.inf
     has_fallen: bool = False
     started: bool = False
@@ -35,7 +34,6 @@ class RateHistory:
         )
         self.has_fallen |= rate < self.rate
         self.rate, self.highest, self.started = rate, max(rate, self.highest), True
-        self.positive_steps += rate > 0
 
     @property
     def rising(self) -> bool:
@@ -48,13 +46,12 @@ class TrackedOptimizer:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = weakref.ref(optimizer)
         # Held only until it has stepped: one that the user drops must free its state.
-        self.keep_alive: Optimizer | None = optimizer
+        self._kept_alive: Optimizer | None = optimizer
         self.line_search = is_a(optimizer, "LBFGS")
         self.averages_periodically = is_a(optimizer, "PostLocalSGDOptimizer")
-        self.depth = 0  # a subclass that calls super().step() fires the hooks twice
-        self.has_closure = False
         self.last_real_step = 0
         self.histories: dict[int, RateHistory] = defaultdict(RateHistory)
+        self.positive_steps: Counter[int] = Counter()  # by group, since the previous check
 
     @property
     def groups(self) -> Sequence[Mapping[str, Any]]:
@@ -63,6 +60,18 @@ class TrackedOptimizer:
 
     def parameters(self) -> Iterator[Tensor]:
         return (parameter for group in self.groups for parameter in group["params"])
+
+    def let_go(self) -> None:
+        self._kept_alive = None
+
+    def begin_interval(self) -> None:
+        self.positive_steps.clear()
+
+    def add_step(self, step: int, rates: Sequence[float]) -> None:
+        self.last_real_step = step
+        for group, rate in enumerate(rates[: len(self.groups)]):
+            self.histories[group].add(rate)
+            self.positive_steps[group] += rate > 0
 
     def includes(self, inner: Optimizer) -> bool:
         """Whether its groups are those of optimizers inside it, such as this one."""
@@ -76,6 +85,7 @@ class ParamGroup:
     tracked: TrackedOptimizer
     settings: Mapping[str, Any]
     history: RateHistory
+    positive_steps: int
 
     @property
     def scheduled(self) -> bool:
@@ -98,5 +108,6 @@ class ParamGroup:
 
 def groups_of(tracked: TrackedOptimizer) -> list[ParamGroup]:
     return [
-        ParamGroup(tracked, group, tracked.histories[i]) for i, group in enumerate(tracked.groups)
+        ParamGroup(tracked, group, tracked.histories[i], tracked.positive_steps[i])
+        for i, group in enumerate(tracked.groups)
     ]

@@ -10,12 +10,14 @@ OVERDUE_TO_JUDGE = 3
 
 
 class Schedule:
+    """The run's step count, and the step of its next check."""
+
     def __init__(self, every_n_steps: int, patience: int, step: int) -> None:
         self._every, self._patience = every_n_steps, patience
         self.restart(step)
 
     def restart(self, step: int) -> None:
-        self.step = self.first_step = self.logged_step = step
+        self.step = self.plotted_step = self.first_step = self.logged_step = step
         self._checked_stall = 0
         self.next_check = step + 1
 
@@ -23,10 +25,15 @@ class Schedule:
     def is_logged(self) -> bool:
         return self.step // self._every > self.logged_step // self._every
 
-    def is_due(self, steps: int, counter: StepCounter) -> bool:
+    @property
+    def check_is_next(self) -> bool:
+        return self.step + 1 >= self.next_check
+
+    def advance(self, steps: int, plotted_step: int | None, counter: StepCounter) -> bool:
         """Add a batch's steps, and say whether to check now."""
-        self.step += steps
         if steps:
+            self.step += steps
+            self.plotted_step = self.step if plotted_step is None else plotted_step
             self._checked_stall = 0
             skipping = counter.skipped_steps in (SKIPS_TO_WARN, SKIPS_TO_STOP)
             return self.step >= self.next_check or skipping

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ckpt_callbacks._compat.pytorch.tensors import local_part
 from ckpt_callbacks._diff.scalars import largest_magnitudes, to_floats
+from ckpt_callbacks._live.model.index import ModelIndex
 from ckpt_callbacks._live.steps.hooks import TensorHooks
 
 _SENTINEL_VALUES = 1 << 14
@@ -22,8 +23,10 @@ _MOST_LOOKS = 1024
 
 
 class SkipDetector:
-    def __init__(self, models: Sequence[nn.Module]) -> None:
-        self._models = models
+    """Needs no scaler at hand, so it also sees a loop that skips steps by itself."""
+
+    def __init__(self, index: ModelIndex) -> None:
+        self._index = index
         self._hooks, self._clearing_hook = TensorHooks(), TensorHooks()
         self._arrivals: dict[Tensor, Tensor] = {}  # in this batch: each gradient's sum
         self._watching_all = False
@@ -59,12 +62,8 @@ class SkipDetector:
         self._cleared_since_last_batch()
 
     def _parameters(self) -> list[Tensor]:
-        return [
-            parameter
-            for model in self._models
-            for parameter in model.parameters()
-            if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
-        ]
+        trainable = (parameter for parameter in self._index.parameters() if parameter.requires_grad)
+        return [parameter for parameter in trainable if not nn.parameter.is_lazy(parameter)]
 
     def _look(self) -> int:
         was_poisoned = self._poisoned

@@ -19,8 +19,8 @@ from torch.utils.hooks import RemovableHandle
 from ckpt_callbacks._live.steps.hooks import is_capturing, uncompiled
 
 
-class Listener(Protocol):
-    fault: Exception | None
+class HookListener(Protocol):
+    def fail(self, error: Exception) -> None: ...
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None: ...
 
@@ -28,18 +28,18 @@ class Listener(Protocol):
 
 
 # Weak, so that a monitor that is dropped without close() can be collected.
-_listeners: list[weakref.ref[Listener]] = []
+_listeners: list[weakref.ref[HookListener]] = []
 _handles: list[RemovableHandle] = []
 
 
-def subscribe(listener: Listener) -> None:
+def subscribe(listener: HookListener) -> None:
     _listeners[:] = [*(ref for ref in _listeners if ref() is not None), weakref.ref(listener)]
     if not _handles:
         _handles.append(register_optimizer_step_pre_hook(_before))
         _handles.append(register_optimizer_step_post_hook(_after))
 
 
-def unsubscribe(listener: Listener) -> None:
+def unsubscribe(listener: HookListener) -> None:
     _listeners[:] = [ref for ref in _listeners if ref() not in (None, listener)]
     while _handles and not _listeners:
         _handles.pop().remove()
@@ -53,7 +53,7 @@ def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any])
             try:
                 listener.before_step(optimizer, has_closure)
             except Exception as error:
-                listener.fault = error
+                listener.fail(error)
 
 
 @uncompiled
@@ -63,4 +63,4 @@ def _after(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) 
             try:
                 listener.after_step(optimizer)
             except Exception as error:
-                listener.fault = error
+                listener.fail(error)

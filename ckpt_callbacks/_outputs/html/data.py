@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 
 from ckpt_callbacks._core.figures import GroupFigures
 from ckpt_callbacks._core.model.layers import find_layers
-from ckpt_callbacks._core.text import printable
-from ckpt_callbacks._outputs.html.run import ABSENT, Run
-from ckpt_callbacks._outputs.html.states import State, judge
-from ckpt_callbacks._outputs.terminal_layout import shape
+from ckpt_callbacks._core.text import printable, shape
+from ckpt_callbacks._record.history import ABSENT, History
+from ckpt_callbacks._record.states import TensorState, tensor_states
 
 _CURVES = ("relative_update", "max_delta", "update_rate", "value_update_rate")
 _FIGURES = (
@@ -29,11 +28,11 @@ _MOST_CURVES = 12
 _MOST_PERIODS = 60
 
 
-def run_data(run: Run, detailed: list[int], *, history: bool) -> dict[str, Any]:
+def run_data(run: History, detailed: list[int], *, history: bool) -> dict[str, Any]:
     layers = find_layers({name: tensor.kind for name, tensor in run.tensors.items()})
     rows = np.array([layers.row_of[name] for name in run.tensors], dtype=np.intp)
     data = {
-        "states": [state.word for state in State],
+        "states": [state.word for state in TensorState],
         "names": [printable(name) for name in run.tensors],
         "kind": _coded(tensor.kind for tensor in run.tensors.values()),
         "category": _coded(tensor.category for tensor in run.tensors.values()),
@@ -60,13 +59,13 @@ def run_data(run: Run, detailed: list[int], *, history: bool) -> dict[str, Any]:
     return data
 
 
-def comparison_data(run: Run, index: int) -> dict[str, Any]:
+def comparison_data(run: History, index: int) -> dict[str, Any]:
     """The table of one comparison. ``tensor`` holds each row's place in the run's names."""
     report = run.reports[index]
     tensors = report.tensors.values()
     columns = run.columns(report)
-    judgements = judge(report)
-    moving = run.states[: index + 1, columns] == State.MOVING
+    judgements = tensor_states(report)
+    moving = run.states[: index + 1, columns] == TensorState.MOVING
     return {
         "tensor": columns,
         "state": [state for state, _ in judgements],
@@ -80,7 +79,7 @@ def comparison_data(run: Run, index: int) -> dict[str, Any]:
     }
 
 
-def _curves(run: Run) -> list[dict[str, Any]]:
+def _curves(run: History) -> list[dict[str, Any]]:
     sizes = {name: g.values for report in run.reports for name, g in report.categories.items()}
     largest = set(sorted(sizes, key=lambda name: -sizes[name])[:_MOST_CURVES])
     return [
@@ -97,9 +96,9 @@ def _curve(name: str, groups: Sequence[GroupFigures | None]) -> dict[str, Any]:
     }
 
 
-def _periods(run: Run, rows: NDArray[np.intp], row_count: int) -> list[dict[str, Any]]:
+def _periods(run: History, rows: NDArray[np.intp], row_count: int) -> list[dict[str, Any]]:
     """Layer by step. Where comparisons share a column, each layer shows its worst."""
-    ever_changed = ((run.states != State.FROZEN) & (run.states != ABSENT)).any(0)
+    ever_changed = ((run.states != TensorState.FROZEN) & (run.states != ABSENT)).any(0)
     members = []
     for row in range(row_count):
         # A base that stays frozen would otherwise hide the moment at which its adapter stops.
@@ -116,11 +115,13 @@ def _periods(run: Run, rows: NDArray[np.intp], row_count: int) -> list[dict[str,
     ]
 
 
-def _worst_cell(run: Run, period: NDArray[np.intp], columns: NDArray[np.intp]) -> dict[str, Any]:
+def _worst_cell(
+    run: History, period: NDArray[np.intp], columns: NDArray[np.intp]
+) -> dict[str, Any]:
     states = run.states[np.ix_(period, columns)]
-    counts = np.stack([(states == state).sum(1) for state in State], axis=1).tolist()
+    counts = np.stack([(states == state).sum(1) for state in TensorState], axis=1).tolist()
     worst = counts.index(max(counts))
-    updates = run.updates[period[worst], columns][states[worst] != State.FROZEN]
+    updates = run.updates[period[worst], columns][states[worst] != TensorState.FROZEN]
     updates = updates[np.isfinite(updates)]
     return {
         "at": int(period[worst]),

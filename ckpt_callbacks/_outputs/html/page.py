@@ -14,9 +14,9 @@ from ckpt_callbacks._core.check import Check
 from ckpt_callbacks._core.text import collapse, counted, printable
 from ckpt_callbacks._outputs.html import summary
 from ckpt_callbacks._outputs.html.data import comparison_data, run_data
-from ckpt_callbacks._outputs.html.run import Run, short_name
-from ckpt_callbacks._outputs.html.states import State
 from ckpt_callbacks._outputs.terminal_layout import number, percent
+from ckpt_callbacks._record.history import History, short_name
+from ckpt_callbacks._record.states import TensorState
 
 _STYLES = ("page.css", "figures.css")
 _SCRIPTS = ("common.js", "grid.js", "heatmap.js", "curves.js", "table.js", "main.js")
@@ -24,7 +24,7 @@ _SCRIPTS = ("common.js", "grid.js", "heatmap.js", "curves.js", "table.js", "main
 
 def report_html(report: Check) -> str:
     """A whole page for one comparison."""
-    return _page(Run([report]), history=False)
+    return _page(History([report]), history=False)
 
 
 def history_html(reports: Sequence[Check], skipped: Sequence[str] = ()) -> str:
@@ -32,15 +32,15 @@ def history_html(reports: Sequence[Check], skipped: Sequence[str] = ()) -> str:
 
     ``skipped`` holds the errors of the checkpoints that could not be compared.
     """
-    return _page(Run(reports), history=bool(reports), skipped=skipped)
+    return _page(History(reports), history=bool(reports), skipped=skipped)
 
 
 def notebook_html(report: Check) -> str:
     """The verdict, findings and categories, with no script and no style sheet."""
-    return _templates().get_template("notebook.html").render(run=Run([report]))
+    return _templates().get_template("notebook.html").render(run=History([report]))
 
 
-def _page(run: Run, *, history: bool, skipped: Sequence[str] = ()) -> str:
+def _page(run: History, *, history: bool, skipped: Sequence[str] = ()) -> str:
     style = "\n".join(map(_asset, _STYLES))
     script = "\n".join(map(_asset, _SCRIPTS))
     detailed = run.detailed()
@@ -82,7 +82,7 @@ def _templates() -> jinja2.Environment:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    environment.globals.update(State=State, summary=summary)
+    environment.globals.update(State=TensorState, summary=summary)
     environment.filters.update(
         collapse=collapse,
         counted=counted,

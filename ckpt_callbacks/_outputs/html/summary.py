@@ -9,10 +9,10 @@ from itertools import groupby
 import numpy as np
 
 from ckpt_callbacks._core.figures import GroupFigures
+from ckpt_callbacks._core.repeats import Episode
 from ckpt_callbacks._core.text import counted
-from ckpt_callbacks._outputs.causes import Cause
-from ckpt_callbacks._outputs.html.run import Run
-from ckpt_callbacks._outputs.html.states import State
+from ckpt_callbacks._record.history import History
+from ckpt_callbacks._record.states import TensorState
 
 _MOST_RULES_NAMED = 3
 
@@ -30,7 +30,7 @@ class CategoryRow:
     states: Counter[int]
 
 
-def verdict(run: Run) -> Verdict:
+def verdict(run: History) -> Verdict:
     grave = [cause.first for cause in run.causes if cause.first.reaches("warning")]
     if grave:
         levels = Counter(finding.severity for finding in grave)
@@ -42,21 +42,21 @@ def verdict(run: Run) -> Verdict:
     if not run.reports:
         return Verdict("info", "Nothing to compare: a history needs two checkpoints")
     last = run.reports[-1]
-    if non_finite := int((run.states[-1] == State.NON_FINITE).sum()):
+    if non_finite := int((run.states[-1] == TensorState.NON_FINITE).sum()):
         return Verdict("info", f"No findings, but NaN or Inf in {counted(non_finite, 'tensor')}")
     if not last.summary.changed:
         return Verdict("info", "No tensor changed")
-    if not (run.states[-1] == State.MOVING).any():
+    if not (run.states[-1] == TensorState.MOVING).any():
         return Verdict("info", "No findings, but no tensor is clearly moving")
     if stopped(run):
         return Verdict("info", "The weights are updating, but not all that did before")
     return Verdict("ok", "The weights are updating")
 
 
-def stopped(run: Run) -> str:
+def stopped(run: History) -> str:
     """Every tensor that has stopped, also where that is no reason for a finding."""
-    moving = run.states == State.MOVING
-    ended = moving.any(0) & np.isin(run.states[-1], (State.FROZEN, State.IDLE))
+    moving = run.states == TensorState.MOVING
+    ended = moving.any(0) & np.isin(run.states[-1], (TensorState.FROZEN, TensorState.IDLE))
     if not ended.any():
         return ""
     earliest = len(moving) - 1 - int(moving[::-1, ended].argmax(0).max())
@@ -64,7 +64,7 @@ def stopped(run: Run) -> str:
     return f"{count} stopped moving during the run, the first after {run.labels[earliest]}."
 
 
-def category_rows(run: Run, index: int) -> list[CategoryRow]:
+def category_rows(run: History, index: int) -> list[CategoryRow]:
     """``all`` first, then the report's categories."""
     report = run.reports[index]
     states = run.states[index, run.columns(report)].tolist()
@@ -77,7 +77,7 @@ def category_rows(run: Run, index: int) -> list[CategoryRow]:
     ]
 
 
-def when(run: Run, cause: Cause) -> str:
+def when(run: History, cause: Episode) -> str:
     first, last = cause.seen_in[0], cause.seen_in[-1]
     if first == last:
         return f"at {run.labels[first]}"

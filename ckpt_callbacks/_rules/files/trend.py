@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterator
 from dataclasses import replace
 from statistics import fmean, median
 
 from ckpt_callbacks._core.dtypes import rounding_step
 from ckpt_callbacks._core.figures import TensorFigures
-from ckpt_callbacks._core.finding import Finding, Severity
 from ckpt_callbacks._core.model.roles import expert_layer
 from ckpt_callbacks._core.text import counted, listed
-from ckpt_callbacks._rules.checkpoint_drift import DECAY_ONLY, decayed
-from ckpt_callbacks._rules.checkpoint_evidence import PairEvidence
-from ckpt_callbacks._rules.checkpoint_updates import NOTHING_UPDATED, TINY_UPDATES
-from ckpt_callbacks._rules.declarations import EXPECTED_UPDATE
-from ckpt_callbacks._rules.rule import Rule
-from ckpt_callbacks._rules.weights import NON_FINITE
+from ckpt_callbacks._rules.expected_update import expected_update_pair
+from ckpt_callbacks._rules.files.decay import decay_only
+from ckpt_callbacks._rules.files.evidence import PairEvidence
+from ckpt_callbacks._rules.phrases import SPARSE_ROUTING_FIX
+from ckpt_callbacks._rules.rule import Claims, Rule, claim
 
 STOPPED_LEARNING = Rule(
     name="stopped-learning",
@@ -38,10 +35,6 @@ _ASSUMED_STEPS = 1000
 _TELLING_VALUES = 100
 # A branch that runs rarely can sit out the few steps before a run's last save.
 _FEW_STEPS = 20
-_AT_A_SCHEDULES_END: dict[str, Severity] = {
-    NOTHING_UPDATED.name: "warning",
-    TINY_UPDATES.name: "info",
-}
 
 
 class Trend:
@@ -53,31 +46,20 @@ class Trend:
         self._stopped: dict[str, str] = {}  # the last checkpoint by which each had learned
         self._speeds: deque[float] = deque(maxlen=3)  # each comparison's mean change per step
 
-    def review(
-        self, evidence: PairEvidence, findings: list[Finding], end: str, steps: int | None
-    ) -> list[Finding]:
-        """A pair's findings in the light of the earlier pairs. ``end`` names its later side."""
-        if any(finding.rule == NON_FINITE.name for finding in findings):
-            return findings
-        if self._is_dying_away():
-            findings = list(map(_excused, findings))
-        learning, steps = _learning(evidence), steps or _ASSUMED_STEPS
+    def add(self, pair: PairEvidence, end: str, steps: int | None) -> PairEvidence:
+        """The pair in the light of the earlier ones. ``end`` names its later side."""
+        if pair.diverged:
+            return pair
+        dying_away, learning, steps = self._is_dying_away(), pair.learning, steps or _ASSUMED_STEPS
         self._speeds.append(fmean([t.mean_delta or 0.0 for t in learning.values()] or [0]) / steps)
         if not learning:
-            return findings
-        idle = [name for name in evidence.trainable if name not in learning]
+            return replace(pair, dying_away=dying_away)
+        idle = [name for name in pair.trainable if name not in learning]
         self._stopped = {name: self._stopped[name] for name in idle if name in self._stopped}
         if steps >= min(_FEW_STEPS, self._steps / 4):
             self._stopped |= dict.fromkeys(self._halted(idle, learning, steps), self._until)
             self._learning, self._until, self._steps = learning, end, steps
-        explained = {
-            name
-            for finding in findings
-            if finding.rule in (DECAY_ONLY.name, EXPECTED_UPDATE.name)
-            and finding.severity != "info"
-            for name in finding.names
-        }
-        return [*findings, *self._findings(learning, explained, evidence.step)]
+        return replace(pair, dying_away=dying_away, stopped=self._stopped)
 
     def _is_dying_away(self) -> bool:
         if len(self._speeds) < 3:
@@ -98,43 +80,34 @@ class Trend:
         halted = [name for name in idle if name in before]
         return halted if any(_would_have_moved(before[n], pace, steps) for n in halted) else []
 
-    def _findings(
-        self, learning: Collection[str], explained: Collection[str], step: int | None
-    ) -> Iterator[Finding]:
-        routed = set(map(expert_layer, learning)) - {None}
-        by_end: dict[str, list[str]] = defaultdict(list)
-        experts: list[str] = []
-        for name, end in self._stopped.items():
-            if name not in explained:
-                (experts if expert_layer(name) in routed else by_end[end]).append(name)
-        for end, names in by_end.items():
-            yield STOPPED_LEARNING.finding(
-                "warning",
-                names,
-                f"{counted(len(names), 'tensor')} stopped learning by {end}, while others went "
-                f"on:\n{listed(names)}",
-                "look at what changed in the run before then: requires_grad, a detach, a rebuilt "
-                "optimizer or a resume. If they were frozen on purpose, ignore them (--ignore).",
-                step,
-            )
-        if experts:
-            yield STOPPED_LEARNING.finding(
-                "info",
-                experts,
-                f"{counted(len(experts), 'expert tensor')} stood still, while other experts of the "
-                f"same layers learned:\n{listed(experts)}",
-                "none needed if routing is sparse. If it lasts, check the load-balancing loss.",
-                step,
-            )
 
-
-def _learning(evidence: PairEvidence) -> dict[str, TensorFigures]:
-    shrunk = decayed(evidence)
-    return {
-        name: tensor
-        for name, tensor in evidence.trainable.items()
-        if (tensor.changed or evidence.differing.get(name)) and name not in shrunk
-    }
+@STOPPED_LEARNING.judges(PairEvidence)
+def stopped_learning(pair: PairEvidence) -> Claims:
+    if not pair.stopped:
+        return
+    others = (*decay_only(pair), *expected_update_pair(pair))
+    explained = {name for other in others if other.level != "info" for name in other.names}
+    routed = set(map(expert_layer, pair.learning)) - {None}
+    by_end: dict[str, list[str]] = defaultdict(list)
+    experts: list[str] = []
+    for name, end in pair.stopped.items():
+        if name not in explained:
+            (experts if expert_layer(name) in routed else by_end[end]).append(name)
+    for end, names in by_end.items():
+        yield claim(
+            "warning",
+            names,
+            f"{counted(len(names), 'tensor')} stopped learning by {end}, while others went "
+            f"on:\n{listed(names)}",
+            "look at what changed in the run before then: requires_grad, a detach, a rebuilt "
+            "optimizer or a resume. If they were frozen on purpose, ignore them (--ignore).",
+        )
+    if experts:
+        message = (
+            f"{counted(len(experts), 'expert tensor')} stood still, while other experts of the "
+            f"same layers learned:\n{listed(experts)}"
+        )
+        yield claim("info", experts, message, SPARSE_ROUTING_FIX)
 
 
 def _would_have_moved(before: TensorFigures, pace: float, steps: int) -> bool:
@@ -147,10 +120,3 @@ def _would_have_moved(before: TensorFigures, pace: float, steps: int) -> bool:
         return True
     changed = (before.value_update_rate or 0.0) * before.values
     return sum(size > 1 for size in before.shape) > 1 and changed * pace >= _TELLING_VALUES
-
-
-def _excused(finding: Finding) -> Finding:
-    if (level := _AT_A_SCHEDULES_END.get(finding.rule)) is None:
-        return finding
-    cause = "The updates had been dying away, as they do when a schedule ends at 0."
-    return replace(finding, severity=level, message=f"{finding.message}\n{cause}")

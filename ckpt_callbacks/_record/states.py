@@ -7,12 +7,13 @@ from enum import IntEnum
 
 from ckpt_callbacks._core.check import Check
 from ckpt_callbacks._core.figures import TensorFigures, is_reshaped
-from ckpt_callbacks._outputs.terminal_layout import shape
-from ckpt_callbacks._rules.checkpoint_drift import decayed
-from ckpt_callbacks._rules.checkpoint_evidence import PairEvidence
+from ckpt_callbacks._core.model.names import owner_of
+from ckpt_callbacks._core.text import shape
+from ckpt_callbacks._rules.catalog import RULES
+from ckpt_callbacks._rules.files.evidence import PairEvidence
 
 
-class State(IntEnum):
+class TensorState(IntEnum):
     """Gravest first."""
 
     NON_FINITE = 0
@@ -27,35 +28,25 @@ class State(IntEnum):
 
 
 # A state, and why the tensor is in it.
-Judgement = tuple[State, str]
+Judgement = tuple[TensorState, str]
 
 _BARELY_MOVING = 1e-6  # a relative update of a few fp32 rounding steps
 _TOWARDS_ZERO = -0.9  # a cosine
 
-# A rule in neither of these sets says that the tensors it names are not learning.
-_WRONG_CHANGE = {"expected-frozen", "frozen-moved", "rank-divergence", "checkpoint-stale"}
-_SILENT_ON_MOVEMENT = {
-    "checkpoint-incomplete",
-    "dtype-changed",
-    "few-updated",
-    "frozen-stats-drift",
-    "keys-differ",
-    "misspelt-freeze",
-    "non-finite",
-    "not-watched",
-    "shape-changed",
-}
 
-
-def judge(report: Check) -> list[Judgement]:
+def tensor_states(report: Check) -> list[Judgement]:
     """One judgement for each of the report's tensors, in order."""
     named: dict[str, str] = {}
     for finding in report.findings:
-        if finding.reaches("warning") and finding.rule not in _SILENT_ON_MOVEMENT:
+        if finding.reaches("warning") and _shows(finding.rule) != "other":
             for name in finding.names:
                 named.setdefault(name, finding.rule)
     shrunk = _only_shrank(report)
     return [_judge(t, named.get(name, ""), name in shrunk) for name, t in report.tensors.items()]
+
+
+def _shows(rule: str) -> str:
+    return RULES[rule].shows if rule in RULES else "wrong change"  # a user's rule flags them
 
 
 def _only_shrank(report: Check) -> set[str]:
@@ -66,27 +57,27 @@ def _only_shrank(report: Check) -> set[str]:
     modules: dict[str, dict[str, TensorFigures]] = defaultdict(dict)
     for name, tensor in report.tensors.items():
         if tensor.cosine is not None and tensor.cosine < _TOWARDS_ZERO:
-            modules[name.rpartition(".")[0]][name] = tensor
-    return {name for own in modules.values() for name in decayed(PairEvidence(tensors=own))}
+            modules[owner_of(name)][name] = tensor
+    return {name for own in modules.values() for name in PairEvidence(tensors=own).decayed}
 
 
 def _judge(tensor: TensorFigures, rule: str, only_shrank: bool) -> Judgement:
     if tensor.nonfinite_after:
-        return State.NON_FINITE, (
+        return TensorState.NON_FINITE, (
             f"{tensor.nonfinite_after:,} NaN or Inf, {tensor.nonfinite_before:,} before"
         )
     if is_reshaped(tensor):
-        return State.FLAGGED, f"shape was {shape(tensor.shape_before)}"
-    if rule in _WRONG_CHANGE:
-        return State.FLAGGED, rule
+        return TensorState.FLAGGED, f"shape was {shape(tensor.shape_before)}"
+    if rule and _shows(rule) == "wrong change":
+        return TensorState.FLAGGED, rule
     if not tensor.changed:
-        return State.FROZEN, rule
+        return TensorState.FROZEN, rule
     if rule:
-        return State.IDLE, rule
+        return TensorState.IDLE, rule
     if tensor.nonfinite_before:
-        return State.MOVING, f"{tensor.nonfinite_before:,} NaN or Inf before"
+        return TensorState.MOVING, f"{tensor.nonfinite_before:,} NaN or Inf before"
     if only_shrank:
-        return State.IDLE, "decay only"
+        return TensorState.IDLE, "decay only"
     if tensor.relative_update is not None and tensor.relative_update < _BARELY_MOVING:
-        return State.IDLE, "barely moving"
-    return State.MOVING, "from zero" if tensor.max_abs_before == 0 else ""
+        return TensorState.IDLE, "barely moving"
+    return TensorState.MOVING, "from zero" if tensor.max_abs_before == 0 else ""

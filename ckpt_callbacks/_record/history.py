@@ -10,8 +10,8 @@ import numpy as np
 
 from ckpt_callbacks._core.check import Check
 from ckpt_callbacks._core.figures import TensorFigures
-from ckpt_callbacks._outputs.causes import causes_of
-from ckpt_callbacks._outputs.html.states import judge
+from ckpt_callbacks._core.repeats import episodes_of
+from ckpt_callbacks._record.states import tensor_states
 
 ABSENT = -1
 
@@ -21,7 +21,7 @@ _MOST_DETAILED = 120
 _FEWEST_DETAILED = 3
 
 
-class Run:
+class History:
     """The arrays have a row for each report and a column for each tensor."""
 
     def __init__(self, reports: Sequence[Check]) -> None:
@@ -35,7 +35,7 @@ class Run:
         self.estimated = np.zeros(self.states.shape, dtype=bool)
         for index, report in enumerate(reports):
             columns = self.columns(report)
-            self.states[index, columns] = [state for state, _ in judge(report)]
+            self.states[index, columns] = [state for state, _ in tensor_states(report)]
             self.updates[index, columns] = [t.relative_update for t in report.tensors.values()]
             self.estimated[index, columns] = [not t.exact for t in report.tensors.values()]
         steps = [report.step for report in reports if report.step is not None]
@@ -43,7 +43,7 @@ class Run:
         self.steps = steps if rising else None
         self.labels = [_label(report, index) for index, report in enumerate(reports)]
         self.causes = sorted(
-            causes_of(reports),
+            episodes_of(reports),
             key=lambda cause: (
                 not cause.first.reaches("error"),
                 not cause.first.reaches("warning"),

@@ -1,17 +1,28 @@
-"""Rules that hold the run to what its user declared."""
+"""The rule that holds a run to ``expect_update``, and to a preset's critical components."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
+from typing import TypeVar
 
-from ckpt_callbacks._core.finding import Finding, Severity
+from ckpt_callbacks._core.finding import Severity
 from ckpt_callbacks._core.model.roles import is_called_a_copy
-from ckpt_callbacks._core.text import listed
-from ckpt_callbacks._rules.causes import Cause, Idle, cause_of, main_cause
-from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence
-from ckpt_callbacks._rules.membership import GRACE_STEPS
-from ckpt_callbacks._rules.phrases import about
-from ckpt_callbacks._rules.rule import Rule
+from ckpt_callbacks._core.text import listed, printable
+from ckpt_callbacks._rules.causes import Cause, cause_of, main_cause
+from ckpt_callbacks._rules.evidence import (
+    GRACE_STEPS,
+    Gradient,
+    RunEvidence,
+    TensorEvidence,
+    Tensors,
+    names_of,
+)
+from ckpt_callbacks._rules.files.evidence import PairEvidence
+from ckpt_callbacks._rules.phrases import Wording, about
+from ckpt_callbacks._rules.rule import Claim, Claims, Rule, claim
+
+_Item = TypeVar("_Item")
 
 EXPECTED_UPDATE = Rule(
     name="expected-update",
@@ -28,16 +39,7 @@ EXPECTED_UPDATE = Rule(
     example='ParamUpdateMonitor(expect_update=["projector"])\nprojector.requires_grad_(False)',
     fix="Remove the cause that the finding names.",
     switch_off="When the component starts late: take it out of expect_update.",
-)
-
-EXPECTED_FROZEN = Rule(
-    name="expected-frozen",
-    summary="A parameter or buffer under an expect_frozen pattern has changed.",
-    level="error",
-    meaning="You declared a part of the model fixed. Running statistics count as part of it.",
-    example='ParamUpdateMonitor(expect_frozen=["teacher"])\noptimizer = SGD(model.parameters())',
-    fix="Call requires_grad_(False) on it, and eval() if it has BatchNorm layers.",
-    switch_off="When only its statistics may move: add them to ignore.",
+    outranks=True,
 )
 
 
@@ -47,25 +49,21 @@ _UPDATE_COPY = (
 )
 
 
-def expected_update(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
-    for pattern, tensors in run.expect_update.items():
-        severity = _severity(tensors, run, copies_count=True)
-        if severity is None or not run.unsaid(EXPECTED_UPDATE, severity, tensors):
-            continue
+@EXPECTED_UPDATE.judges(RunEvidence)
+def expected_update(run: RunEvidence) -> Claims:
+    def wording(pattern: str, tensors: Tensors) -> Wording:
         detail, fix = _explained(tensors, run)
-        yield about(
-            EXPECTED_UPDATE,
-            severity,
-            tensors,
-            run,
-            f"under expect_update={pattern!r} [is|are] not learning",
-            f"{fix}. If they start later, take the pattern out of expect_update.",
-            noun="tensor",
-            detail=detail,
+        fix += ". If they start later, take the pattern out of expect_update."
+        return Wording(
+            f"under expect_update={pattern!r} [is|are] not learning", fix, "tensor", detail
         )
 
+    for pattern, tensors in run.expect_update.items():
+        if level := _severity(tensors, run, copies_count=True):
+            yield about(level, tensors, partial(wording, pattern), once="group")
 
-def _explained(tensors: list[TensorEvidence], run: RunEvidence) -> tuple[str, str]:
+
+def _explained(tensors: Tensors, run: RunEvidence) -> tuple[str, str]:
     """Why they do not learn, and what to do."""
     trainable = [tensor for tensor in tensors if tensor.trainable]
     cause = main_cause(trainable, run)
@@ -84,11 +82,11 @@ def _explained(tensors: list[TensorEvidence], run: RunEvidence) -> tuple[str, st
     return "They are frozen: requires_grad is off.", fix
 
 
-def _is_called_a_copy(tensors: list[TensorEvidence]) -> bool:
+def _is_called_a_copy(tensors: Tensors) -> bool:
     return all(tensor.info.is_buffer or is_called_a_copy(tensor.name) for tensor in tensors)
 
 
-def _may_be_a_copy(tensors: list[TensorEvidence], run: RunEvidence) -> bool:
+def _may_be_a_copy(tensors: Tensors, run: RunEvidence) -> bool:
     """By its name, or because the model has the like of each tensor, and trains some of those."""
 
     def likeness(tensor: TensorEvidence) -> tuple[str, tuple[int, ...]]:
@@ -100,25 +98,22 @@ def _may_be_a_copy(tensors: list[TensorEvidence], run: RunEvidence) -> bool:
     return mirrors or _is_called_a_copy(tensors)
 
 
-def critical_components(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
-    tensors = list({t.name: t for under in run.critical.values() for t in under}.values())
-    if not run.critical or run.has_said(EXPECTED_UPDATE, "warning"):
-        return
-    if tensors and _severity(tensors, run, copies_count=False) is None:
-        return
-    yield EXPECTED_UPDATE.finding(
-        "warning",
-        [tensor.name for tensor in tensors],
-        f"None of the preset's critical components ({', '.join(run.critical)}) is updating"
-        + (f":\n{listed(t.name for t in tensors)}" if tensors else ": no tensor has such a name."),
-        "check that they require gradients and are in the optimizer, or choose other categories.",
-        run.step,
-    )
+@EXPECTED_UPDATE.judges(RunEvidence)
+def critical_components(run: RunEvidence) -> Claims:
+    tensors = _joined(run.critical)
+    if run.critical and (not tensors or _severity(tensors, run, copies_count=False)):
+        fix = "check that they require gradients and are in the optimizer, or choose other "
+        fix += "categories."
+        yield _none_updating(run.critical, names_of(tensors), fix)
 
 
-def _severity(
-    tensors: list[TensorEvidence], run: RunEvidence, copies_count: bool
-) -> Severity | None:
+def _none_updating(critical: Iterable[str], names: Sequence[str], fix: str) -> Claim:
+    message = f"None of the preset's critical components ({', '.join(critical)}) is updating"
+    message += f":\n{listed(names)}" if names else ": no tensor has such a name."
+    return claim("warning", names, message, fix, once="run")
+
+
+def _severity(tensors: Tensors, run: RunEvidence, copies_count: bool) -> Severity | None:
     trainable = [tensor for tensor in tensors if tensor.trainable]
     if not trainable:
         return _severity_when_frozen(tensors, run, copies_count) if tensors else None
@@ -129,7 +124,7 @@ def _severity(
 
 
 def _severity_when_frozen(
-    tensors: list[TensorEvidence], run: RunEvidence, copies_count: bool
+    tensors: Tensors, run: RunEvidence, copies_count: bool
 ) -> Severity | None:
     if moving := [tensor for tensor in tensors if tensor.moves_frozen]:
         return "warning" if min(t.still_steps for t in moving) >= run.long_patience else None
@@ -141,7 +136,7 @@ def _severity_when_frozen(
         return None if is_early and run.age else "error"
     # A copy moves only once its source does, and a slow average rounds a warm-up's steps away.
     is_average = _is_called_a_copy(tensors)
-    sources = [t for t in run.trainable if not (t.rate_rising and is_average)]
+    sources = [t for t in run.trainable if not (t.optimizer.rate_rising and is_average)]
     steps = max((tensor.own_steps for tensor in sources if tensor.has_learned), default=0)
     is_due = steps >= (GRACE_STEPS if run.final else run.patience)
     return "error" if is_due and all(tensor.checked for tensor in tensors) else None
@@ -158,8 +153,10 @@ def _is_overdue(tensor: TensorEvidence, run: RunEvidence) -> bool:
     if cause is Cause.LEFT_OUT:
         return tensor.waited_steps >= run.patience
     if cause is Cause.ZERO_RATE:
-        return tensor.waited_steps >= run.patience and not tensor.scheduled
-    rate_too_low = tensor.rate_rising or (tensor.warming_up and cause is not Cause.UNEXPLAINED)
+        return tensor.waited_steps >= run.patience and not tensor.optimizer.scheduled
+    rate_too_low = tensor.optimizer.rate_rising or (
+        tensor.optimizer.warming_up and cause is not Cause.UNEXPLAINED
+    )
     # A zero gradient may only be waiting for a gate that the low rate has not yet opened.
     behind_gate = tensor.gradient is Gradient.ZERO and not run.has_learned
     if rate_too_low and (
@@ -169,20 +166,51 @@ def _is_overdue(tensor: TensorEvidence, run: RunEvidence) -> bool:
     return run.is_due(tensor) and (tensor.idle_steps > 2 or tensor.idle_steps >= run.patience)
 
 
-def expected_frozen(run: RunEvidence, idle: Idle) -> Iterator[Finding]:
-    moved = [tensor for tensor in run.tensors.values() if tensor.expect_frozen and tensor.moved]
-    if not (tensors := run.unsaid(EXPECTED_FROZEN, "error", moved)):
-        return
-    if any(tensor.trainable for tensor in tensors):
-        fix = "call requires_grad_(False) on them, or leave them out of the optimizer."
-    elif all(tensor.info.beside_statistics and tensor.info.is_buffer for tensor in tensors):
-        fix = (
-            "call .eval() on the frozen part after every model.train(). If its statistics may "
-            'move, pass ignore=["running_*","num_batches_tracked"].'
+@EXPECTED_UPDATE.judges(PairEvidence)
+def expected_update_pair(pair: PairEvidence) -> Claims:
+    still, unseen = {}, {}
+    for pattern, names in pair.expect_update.items():
+        if not names or pair.has_learned(names):
+            continue
+        if all(name in pair.only_after for name in names):
+            unseen[pattern] = names
+        else:
+            still[pattern] = names
+    if still:
+        names = _joined(still)
+        if any(name in pair.decayed for name in names):
+            cause = "Only weight decay moved these"
+        elif not any(name in pair.tensors for name in names):
+            cause = "The later checkpoint lacks these"
+        else:
+            cause = "None of these weights changed"
+        yield claim(
+            "error",
+            names,
+            f"Nothing under {_quoted(still)} learned. {cause}:\n{listed(names)}",
+            "check that they have requires_grad, are in the optimizer and take part in the loss. "
+            "ParamUpdateMonitor in the run names the cause.",
         )
-    else:
-        fix = (
-            "look for code that writes to them, or for an old .grad that the optimizer still uses."
+    if unseen:
+        yield claim(
+            "warning",
+            _joined(unseen),
+            f"{_quoted(unseen)} cannot be checked, since the earlier checkpoint lacks these:\n"
+            + listed(_joined(unseen)),
+            "compare two checkpoints that were both saved after these layers were added.",
         )
-    claim = "under expect_frozen [has|have] changed"
-    yield about(EXPECTED_FROZEN, "error", tensors, run, claim, fix, noun="tensor")
+    if pair.critical and not (
+        still or unseen or any(map(pair.has_learned, pair.critical.values()))
+    ):
+        fix = "check that the save includes them, or choose categories that suit this model."
+        if names := _joined(pair.critical):
+            fix = "check that they have requires_grad and are in the optimizer."
+        yield _none_updating(pair.critical, names, fix)
+
+
+def _joined(groups: Mapping[str, Sequence[_Item]]) -> list[_Item]:
+    return list(dict.fromkeys(item for group in groups.values() for item in group))
+
+
+def _quoted(patterns: Collection[str]) -> str:
+    return " or ".join(f"'{printable(pattern)}'" for pattern in patterns)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from ckpt_callbacks._core.dtypes import rounding_step
 from ckpt_callbacks._core.figures import TensorFigures, is_recast, is_reshaped
-from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._core.text import counted, listed
-from ckpt_callbacks._rules.checkpoint_evidence import PairEvidence
-from ckpt_callbacks._rules.rule import Rule
+from ckpt_callbacks._rules.files.evidence import PairEvidence
+from ckpt_callbacks._rules.rule import Claims, Rule, claim
 
 _MOST_GROUPS = 3
 
@@ -26,6 +25,7 @@ KEYS_DIFFER = Rule(
     example="model.head = model.classifier; del model.classifier  # between two saves",
     fix="Check that both files come from the same model, and that the save is complete.",
     switch_off="When the model was changed on purpose; `ignore` leaves out just those names.",
+    shows="other",
 )
 
 SHAPE_CHANGED = Rule(
@@ -39,6 +39,7 @@ SHAPE_CHANGED = Rule(
     example="model.resize_token_embeddings(len(tokenizer))  # between two saves",
     fix="Compare two checkpoints from the same side of the resize, or gather before saving.",
     switch_off="When the layer was resized on purpose.",
+    shows="other",
 )
 
 DTYPE_CHANGED = Rule(
@@ -53,19 +54,15 @@ DTYPE_CHANGED = Rule(
     example="model.to(torch.bfloat16).save_pretrained('export')  # against a float32 checkpoint",
     fix="Save both sides in one dtype, or set `threshold` above the rounding error.",
     switch_off="When you compare an export with its source and expect the cast.",
+    shows="other",
 )
 
 
-def layout_findings(evidence: PairEvidence) -> Iterator[Finding]:
-    yield from _keys_differ(evidence)
-    yield from _shape_changed(evidence.tensors)
-    yield from _dtype_changed(evidence.tensors)
-
-
-def _keys_differ(evidence: PairEvidence) -> Iterator[Finding]:
+@KEYS_DIFFER.judges(PairEvidence)
+def keys_differ(pair: PairEvidence) -> Claims:
     sides = {
-        "earlier": [name for name in evidence.only_before if name not in evidence.tied],
-        "later": [name for name in evidence.only_after if name not in evidence.tied],
+        "earlier": [name for name in pair.only_before if name not in pair.tied],
+        "later": [name for name in pair.only_after if name not in pair.tied],
     }
     parts = [
         f"Only the {side} checkpoint holds {counted(len(names), 'tensor')}:\n{listed(names, 4)}"
@@ -73,7 +70,7 @@ def _keys_differ(evidence: PairEvidence) -> Iterator[Finding]:
         if names
     ]
     if parts:
-        yield KEYS_DIFFER.finding(
+        yield claim(
             "warning",
             [*sides["earlier"], *sides["later"]],
             "\n".join(parts),
@@ -82,13 +79,14 @@ def _keys_differ(evidence: PairEvidence) -> Iterator[Finding]:
         )
 
 
-def _shape_changed(tensors: Mapping[str, TensorFigures]) -> Iterator[Finding]:
-    reshaped = {name: tensor for name, tensor in tensors.items() if is_reshaped(tensor)}
+@SHAPE_CHANGED.judges(PairEvidence)
+def shape_changed(pair: PairEvidence) -> Claims:
+    reshaped = {name: tensor for name, tensor in pair.tensors.items() if is_reshaped(tensor)}
     if not reshaped:
         return
     changes = {n: f"{list(t.shape_before or ())} -> {list(t.shape)}" for n, t in reshaped.items()}
     emptied = any(0 in (*t.shape, *(t.shape_before or ())) for t in reshaped.values())
-    yield SHAPE_CHANGED.finding(
+    yield claim(
         "warning",
         reshaped,
         f"{counted(len(reshaped), 'tensor')} changed shape, so the values cannot be compared.\n"
@@ -99,8 +97,9 @@ def _shape_changed(tensors: Mapping[str, TensorFigures]) -> Iterator[Finding]:
     )
 
 
-def _dtype_changed(tensors: Mapping[str, TensorFigures]) -> Iterator[Finding]:
-    recast = {name: tensor for name, tensor in tensors.items() if is_recast(tensor)}
+@DTYPE_CHANGED.judges(PairEvidence)
+def dtype_changed(pair: PairEvidence) -> Claims:
+    recast = {name: tensor for name, tensor in pair.tensors.items() if is_recast(tensor)}
     if not recast:
         return
     if not any(tensor.changed for tensor in recast.values()):
@@ -110,7 +109,7 @@ def _dtype_changed(tensors: Mapping[str, TensorFigures]) -> Iterator[Finding]:
     else:
         effect = "The differences include that rounding"
     changes = {name: f"{t.dtype_before} -> {t.dtype}" for name, t in recast.items()}
-    yield DTYPE_CHANGED.finding(
+    yield claim(
         "warning",
         recast,
         f"{counted(len(recast), 'tensor')} changed dtype. {effect}.\n{_grouped(changes)}",

@@ -8,32 +8,36 @@ call shows which rows are free, and carries its step as an axis of its own.
 from __future__ import annotations
 
 import atexit
+import weakref
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
-from ckpt_callbacks._outputs.sinks import Sink
+from ckpt_callbacks._compat.patching import Patch
+from ckpt_callbacks._errors import Failsafe
 
 AXIS = "monitor_step"
 
 
 class WandbRows:
+    """Lasts, with its patches, until the W&B run finishes."""
+
+    _by_tracker: ClassVar[weakref.WeakValueDictionary[int, Any]] = weakref.WeakValueDictionary()
+
     def __init__(self, tracker: Any) -> None:
-        self._run, self._log, self._sink = tracker.tracker, tracker.log, Sink("wandb")
+        self._run, self._log, self._sink = tracker.tracker, tracker.log, Failsafe("wandb")
         self._waiting: dict[int, dict[str, float]] = {}  # by step
         self._sections: set[str] = set()
-        self._last_row = -1
+        self._last_row, self._tracker_id = -1, id(tracker)
         self._hears_user = False
-        tracker.log = self._users_log
         # wandb.finish() goes around the tracker. A tracker of the user's own may show no run.
         owner = self._run if hasattr(self._run, "finish") else tracker
-        owner.finish = partial(self._finish, owner.finish)
+        self._patches = Patch(tracker, "log", self._users_log), Patch(owner, "finish", self._finish)
+        self._by_tracker[id(tracker)] = self
         atexit.register(self._empty)  # it runs before W&B's own, which came earlier
 
     @classmethod
     def of(cls, tracker: Any) -> WandbRows:
-        rows = getattr(tracker.log, "__self__", None)
-        return rows if isinstance(rows, cls) else cls(tracker)
+        return cls._by_tracker.get(id(tracker)) or cls(tracker)
 
     @property
     def _row(self) -> int:
@@ -48,15 +52,18 @@ class WandbRows:
         if not self._hears_user and self._row:  # they call wandb.log() directly
             self._send(last_free_row=self._row)
 
-    def _users_log(self, values: Any, step: int | None = None, **kwargs: Any) -> Any:
+    def _users_log(self, log: Any, values: Any, step: int | None = None, **kwargs: Any) -> Any:
         self._hears_user = True
         with self._sink.writing():
             self._send(last_free_row=step)
-        return self._log(values, step=step, **kwargs)
+        return log(values, step=step, **kwargs)
 
     def _finish(self, finish: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         atexit.unregister(self._empty)
         self._empty()
+        del self._by_tracker[self._tracker_id]
+        for patch in self._patches:
+            patch.undo()
         finish(*args, **kwargs)
 
     def _empty(self) -> None:

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Set
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ckpt_callbacks._compat.optimizers import offloaded_copies
-from ckpt_callbacks._live.model.index import TensorEntry
+from ckpt_callbacks._core.readings import OutsiderReading
+from ckpt_callbacks._live.model.walk import TensorEntry
 from ckpt_callbacks._live.steps.optimizers import ParamGroup, TrackedOptimizer, groups_of
 
 _PADDING = 1.01
 
 
-@dataclass(frozen=True)
-class Membership:
+class Membership(NamedTuple):
+    """The parameter group of each tensor that has one."""
+
     groups: dict[TensorEntry, ParamGroup]
     mastered: set[TensorEntry]
     offloaded: Set[TensorEntry] = frozenset()  # mastered, but in no higher precision
-    outsiders: int = 0  # trainable tensors that an optimizer holds and the models do not
-    stale_outsiders: int = 0
-    unwatched_values: int = 0  # in outsiders that get gradients and stand in for nothing
+    outsiders: OutsiderReading = OutsiderReading()
 
 
 def find_membership(
@@ -68,7 +68,10 @@ def find_membership(
     )
     unwatched = max(0, int(sum(tensor.numel() for tensor, _ in active) - stood_for))
     return Membership(
-        groups | masters, mastered | set(masters), offloaded, len(trainable), stale, unwatched
+        groups | masters,
+        mastered | set(masters),
+        offloaded,
+        OutsiderReading(len(trainable), stale, unwatched),
     )
 
 

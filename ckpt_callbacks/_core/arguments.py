@@ -1,0 +1,30 @@
+"""Checks on the values of options. Each returns the value, or names the option in its error."""
+
+from __future__ import annotations
+
+import math
+from numbers import Integral, Real
+from typing import Any, get_args
+
+
+def checked_count(option: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{option} must be a whole number, not {value!r}")
+    if int(value) < 1:
+        raise ValueError(f"{option} must be at least 1, not {value}")
+    return int(value)
+
+
+def checked_amount(option: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{option} must be a number, not {value!r}")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{option} must be finite and at least 0, not {value}")
+    return float(value)
+
+
+def checked_choice(option: str, value: Any, choices: Any) -> Any:
+    if value not in get_args(choices):
+        listed = ", ".join(map(repr, get_args(choices)))
+        raise ValueError(f"{option} must be one of {listed}, not {value!r}")
+    return value

@@ -1,0 +1,108 @@
+"""What the monitors for loops that users write have in common."""
+
+from __future__ import annotations
+
+import operator
+import sys
+import warnings
+from collections.abc import Mapping
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from ckpt_callbacks._errors import ParamUpdateWarning
+from ckpt_callbacks._live.adapter import Adapter
+from ckpt_callbacks._live.framework import Framework
+from ckpt_callbacks._live.misuse import NotForLightning, NotForTransformers
+from ckpt_callbacks._live.state import SavedState, read_state
+from ckpt_callbacks._live.steps.counter import BatchOutcome, StepCounter, StepListener
+from ckpt_callbacks._live.steps.hooks import uncompiled
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+# More steps of one optimizer than a batch plausibly holds.
+_STEPS_UNTIL_FORGOTTEN = 20
+_FORGOTTEN = (
+    "The optimizer steps, but monitor.step() is not called, so nothing is checked. "
+    "Call it once per batch."
+)
+
+
+class _Reminder(StepListener):
+    """Warns when optimizers step and the loop has never called the monitor."""
+
+    def __init__(self, counter: StepCounter) -> None:
+        self._counter, self._has_warned = counter, False
+        self.steps_unseen = 0
+
+    def after_update(self) -> None:
+        if not self._counter.batches:
+            self.steps_unseen += 1
+            rounds, rest = divmod(self.steps_unseen, _STEPS_UNTIL_FORGOTTEN)
+            if not rest and rounds >= len(self._counter.optimizers):
+                self.warn()
+
+    def warn(self) -> None:
+        if not self._has_warned:
+            # As an error, this is lost inside an optimizer hook. Then close() raises it again.
+            warnings.warn(_FORGOTTEN, ParamUpdateWarning, stacklevel=3)
+            self._has_warned = True
+
+
+class LoopAdapter(Adapter, NotForLightning, NotForTransformers):
+    """For loops that the user writes, and that call ``step()`` themselves."""
+
+    _outer_error_id = id(None)
+
+    @uncompiled
+    def step(self, step: int | None = None) -> None:
+        """Call once per batch, after the optimizer. ``step`` is your own number for the plots."""
+        if self._monitor is not None:
+            self._monitor.on_batch(self._batch(), None if step is None else operator.index(step))
+
+    def close(self) -> None:
+        """Run the last check, remove every hook and flush the logs."""
+        if self._monitor is None or not self._monitor.run.is_active:
+            return
+        if id(sys.exc_info()[1]) not in (id(None), self._outer_error_id):
+            self._abort()  # from a `finally` block: let the user's error through
+        elif self._monitor.run.counter.batches or not self._reminder.steps_unseen:
+            self._close()
+        else:
+            self._abort()
+            self._reminder.warn()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The step count and the findings, as primitives to save with a checkpoint."""
+        return (
+            self._monitor.run.state() if self._monitor else SavedState(findings=self.findings)
+        ).to_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if self._monitor is not None:
+            self._monitor.run.restore(read_state(state_dict))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is not None:
+            self._abort()
+        self.close()
+
+    def _start_loop(self, framework: Framework) -> None:
+        self._outer_error_id = id(sys.exc_info()[1])  # a retry may train inside an `except` block
+        counter = self._start(framework).run.counter
+        self._reminder = _Reminder(counter)
+        counter.subscribe(self._reminder)
+
+    def _batch(self) -> BatchOutcome:
+        return BatchOutcome.UNKNOWN
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_reminder": None}

@@ -1,0 +1,51 @@
+"""Whether an optimizer holds each tensor, and at what rate it steps."""
+
+from __future__ import annotations
+
+import math
+
+from ckpt_callbacks._compat.optimizers import compensates
+from ckpt_callbacks._core.readings import GradientReading, OptimizerReading, OutsiderReading
+from ckpt_callbacks._live.model.walk import TensorEntry
+from ckpt_callbacks._live.probes.probe import Found, Occasion, Probe
+from ckpt_callbacks._live.steps.optimizers import ParamGroup
+
+# For steps that no hook sees, nothing speaks against the rate.
+_UNSEEN = OptimizerReading(rate=1, highest_rate=1, update_per_rate=math.inf)
+
+
+class OptimizerProbe(Probe):
+    tensor_readings = (OptimizerReading,)
+    run_readings = (OutsiderReading,)
+
+    def read(self, occasion: Occasion) -> Found:
+        counter, membership = self.run.counter, self.watched.membership
+        for entry in self.watched:
+            if (group := membership.groups.get(entry)) and not counter.counts_batches:
+                size = occasion.readings[entry][GradientReading].size
+                yield entry, self._reading(entry, group, size)
+            # Under an engine, another rank has its master weights and its group.
+            elif not entry.shard.under_engine:
+                held = group is not None and counter.replays
+                yield entry, _UNSEEN._replace(held=held, new_steps=occasion.new_steps)
+        entries, outsiders = self.run.index.entries, membership.outsiders
+        ignored = sum(entries[name].shard.tensor.requires_grad for name in self.watched.ignored)
+        yield None, outsiders._replace(tensors=outsiders.tensors + ignored)
+
+    def _reading(self, entry: TensorEntry, group: ParamGroup, size: float) -> OptimizerReading:
+        membership, tracked, tensor = self.watched.membership, group.tracked, entry.shard.tensor
+        return OptimizerReading(
+            held=True,
+            mastered=(entry in membership.mastered and entry not in membership.offloaded)
+            or (tensor.dtype.itemsize < 4 and compensates(tracked.optimizer(), tensor)),
+            line_search=tracked.line_search,
+            scheduled=group.scheduled,
+            rate_is_known=group.settings.get("lr") is not None,
+            rate=group.history.rate,
+            highest_rate=group.history.highest,
+            rate_rising=group.history.rising,
+            warming_up=group.warming_up,
+            update_per_rate=group.update_per_rate(size) if size or entry.shard.under_engine else 0,
+            new_steps=group.positive_steps,
+            unstepped_steps=self.run.counter.real_steps - tracked.last_real_step,
+        )

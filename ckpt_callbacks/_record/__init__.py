@@ -1,0 +1,1 @@
+"""A run as a sequence of checks, and what changed over it."""

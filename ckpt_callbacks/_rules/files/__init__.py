@@ -1,0 +1,1 @@
+"""The evidence in checkpoint files, and the rules that judge nothing else."""

@@ -1,0 +1,138 @@
+"""Rules on two checkpoints between which nothing that matters has moved."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ckpt_callbacks._core.figures import TensorFigures
+from ckpt_callbacks._core.model.lora import starts_at_zero
+from ckpt_callbacks._core.model.roles import is_adapter
+from ckpt_callbacks._core.text import counted, listed
+from ckpt_callbacks._rules.evidence import once_per_check
+from ckpt_callbacks._rules.files.evidence import FileEvidence, PairEvidence
+from ckpt_callbacks._rules.rule import Claim, Claims, Rule, claim
+
+NOTHING_UPDATED = Rule(
+    name="nothing-updated",
+    summary="No weight differs between two checkpoints.",
+    level="error; in a run's history, a warning the first time if the updates had been dying away",
+    meaning=(
+        "Either nothing trained between the two saves, or the object that was saved is not the "
+        "one that trained. Step counters and running statistics do not count as weights, since "
+        "they move without any learning. With a `threshold`, smaller changes do not count either."
+    ),
+    example=(
+        "best = copy.deepcopy(model.state_dict())  # before the loop\n"
+        "...\n"
+        "torch.save(best, f'step{step}.pt')"
+    ),
+    fix=(
+        "Save the model that the optimizer updates. If it is the right one, run the live monitor, "
+        "which names the reason why nothing learns."
+    ),
+    switch_off="When you check that two files are equal; `expect_frozen='*'` says so directly.",
+)
+
+ADAPTER_UNTRAINED = Rule(
+    name="adapter-untrained",
+    summary="LoRA B matrices are still zero, so the adapter has no effect.",
+    level="error when all are zero, warning for some; never for a checkpoint of step 0",
+    meaning=(
+        "LoRA starts with B at zero, and its output is B times A. While B is zero the model "
+        "behaves exactly like its base, even if weight decay has changed A."
+    ),
+    example=(
+        "optimizer = torch.optim.AdamW(model.parameters())\n"
+        "model = get_peft_model(model, config)  # too late for the optimizer"
+    ),
+    fix=(
+        "Create the optimizer after adding the adapter, load adapters with `is_trainable=True`, "
+        "check that not all labels are masked, and target only modules whose forward runs."
+    ),
+    switch_off="When the file holds a spare adapter that is trained later; or `ignore` that one.",
+)
+
+
+DYING_AWAY = "\nThe updates had been dying away, as they do when a schedule ends at 0."
+
+
+@NOTHING_UPDATED.judges(PairEvidence)
+def nothing_updated(pair: PairEvidence) -> Claims:
+    if any(tensor.changed for tensor in pair.weights.values()) or _is_dead(pair):
+        return
+    declared_frozen = pair.expect_frozen and not pair.trainable
+    # A base model against the same base with a trained adapter: all the learning is in new names.
+    adapted = any(is_adapter(n, t.kind) for n, t in pair.only_after.items())
+    if declared_frozen or adapted:
+        return
+    subject = counted(len(pair.weights), "weight tensor")
+    if pair.threshold:
+        message = f"In {subject}, no value moved by more than {pair.threshold:g}."
+    else:
+        message = f"In {subject}, not one value differs between the two checkpoints."
+    if others := [name for name, tensor in pair.tensors.items() if tensor.changed]:
+        message += f" Only counters and running statistics moved:\n{listed(others, 3)}"
+    yield claim(
+        "warning" if pair.dying_away else "error",
+        pair.trainable,
+        message + DYING_AWAY * pair.dying_away,
+        "check that these are two different saves of the model that the optimizer updates. If "
+        "they are, add ParamUpdateMonitor to the run: it names the reason why nothing learns.",
+    )
+
+
+@ADAPTER_UNTRAINED.judges(PairEvidence)
+def adapter_untrained(pair: PairEvidence) -> Claims:
+    if not (pair.diverged or any(nothing_updated(pair))):
+        yield from _zero_in_pair(pair)
+
+
+@ADAPTER_UNTRAINED.judges(FileEvidence)
+def adapter_untrained_file(file: FileEvidence) -> Claims:
+    return _still_zero(file.tensors, file.step)
+
+
+def has_updates(pair: PairEvidence) -> bool:
+    """Whether their size is worth judging. Each cause is reported by its most specific rule."""
+    return bool(pair.moved) and not _is_dead(pair)
+
+
+def has_real_updates(pair: PairEvidence) -> bool:
+    return has_updates(pair) and len(pair.decayed) < len(pair.moved)
+
+
+def _is_dead(pair: PairEvidence) -> bool:
+    return bool(pair.diverged) or any(each.level == "error" for each in _zero_in_pair(pair))
+
+
+@once_per_check
+def _zero_in_pair(pair: PairEvidence) -> list[Claim]:
+    later = {**pair.tensors, **pair.only_after}.items()
+    return list(_still_zero({n: t for n, t in later if n not in pair.expect_frozen}, pair.step))
+
+
+def _still_zero(tensors: Mapping[str, TensorFigures], step: int | None) -> Claims:
+    matrices = [
+        n for n, t in tensors.items() if len(t.shape) > 1 and t.values and starts_at_zero(n)
+    ]
+    zero = [n for n in matrices if not tensors[n].max_abs_after and not tensors[n].nonfinite_after]
+    if not zero or step == 0:
+        return
+    if len(zero) == len(matrices):
+        yield claim(
+            "error",
+            zero,
+            f"Every LoRA B matrix ({len(zero):,}) is still zero, so the adapter has no effect:\n"
+            + listed(zero),
+            "create the optimizer after adding the adapter, load adapters with is_trainable=True, "
+            "check that not all labels are masked, and save the model that was trained.",
+        )
+        return
+    yield claim(
+        "warning",
+        zero,
+        f"B is still zero in {len(zero):,} of {len(matrices):,} LoRA layers, which therefore have "
+        f"no effect:\n{listed(zero)}",
+        "check that these modules run in the forward pass and are in the optimizer, or take them "
+        "out of the adapter's target modules.",
+    )

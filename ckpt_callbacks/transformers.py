@@ -20,9 +20,8 @@ except ModuleNotFoundError as error:
     raise missing_extra("transformers") from None
 
 from ckpt_callbacks._compat.instances import is_a
-from ckpt_callbacks._live.adapter import AUTOCAST_DTYPES, Adapter
+from ckpt_callbacks._live.adapter import AUTOCAST_DTYPES, Adapter, NotForLightning
 from ckpt_callbacks._live.framework import Framework, listed_optimizers
-from ckpt_callbacks._live.misuse import NotForLightning
 from ckpt_callbacks._live.steps.counter import BatchOutcome
 
 __all__ = ["ParamUpdateMonitor"]

@@ -17,7 +17,7 @@ from ckpt_callbacks._checkpoints.faults import blaming, fault
 from ckpt_callbacks._checkpoints.models import UnknownKeyError, choose_model
 from ckpt_callbacks._checkpoints.tensors import Raw
 from ckpt_callbacks._compare.streaming import AnyTensor, read
-from ckpt_callbacks._compat.pytorch.wrappers import locate
+from ckpt_callbacks._compat.torch_modules import locate
 from ckpt_callbacks._core.model.names import plain_names
 from ckpt_callbacks._diff.pieces import why_unreadable
 

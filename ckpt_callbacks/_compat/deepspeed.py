@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, distributed
 
-from ckpt_callbacks._compat.pytorch.shards import Shard, plain_values
+from ckpt_callbacks._compat.torch_shards import Shard, plain_values
 
 
 class _Zero(Shard):

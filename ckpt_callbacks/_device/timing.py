@@ -9,7 +9,7 @@ from time import perf_counter
 
 import torch
 
-from ckpt_callbacks._compat.pytorch.tensors import full_fp32_precision
+from ckpt_callbacks._compat.torch_tensors import full_fp32_precision
 from ckpt_callbacks._device.hardware import free_memory, tf32_matmul
 
 _BYTES_PER_VALUE = 2 * (4 + 2)  # an operand and a result, in both precisions

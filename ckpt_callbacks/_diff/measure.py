@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ckpt_callbacks._compat.pytorch.tensors import copy_all
+from ckpt_callbacks._compat.torch_tensors import copy_all
 from ckpt_callbacks._core.figures import Total, Totals, merge_by_owner
 from ckpt_callbacks._diff import fused, quick
 from ckpt_callbacks._diff.careful import careful_totals

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ckpt_callbacks._compat.pytorch.tensors import infinity_norms, stored_values
+from ckpt_callbacks._compat.torch_tensors import infinity_norms, stored_values
 
 
 def largest_magnitudes(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -10,7 +10,6 @@ from ckpt_callbacks._checkpoints.paths import as_text
 from ckpt_callbacks._core.device import DeviceReport
 from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._live.framework import Framework
-from ckpt_callbacks._live.misuse import NotForFabric
 from ckpt_callbacks._live.monitor import Monitor
 from ckpt_callbacks._live.options import Folder, MonitorOptions, taking_options
 from ckpt_callbacks._live.publisher import Results
@@ -18,6 +17,40 @@ from ckpt_callbacks._live.state import SavedState
 from ckpt_callbacks._outputs.report import Report
 
 AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def _wrong_import(module: str, place: str) -> NoReturn:
+    """The answer to a framework that has been handed another framework's monitor."""
+    raise TypeError(
+        f"This ParamUpdateMonitor is not the one for {place}. Use:\n"
+        f"    from ckpt_callbacks.{module} import ParamUpdateMonitor"
+    )
+
+
+class NotForLightning:
+    # Lightning reads this before its first hook, and calls on_exception() after that has raised.
+    state_key = "ParamUpdateMonitor"
+
+    def on_exception(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def setup(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _wrong_import("lightning", "Lightning's Trainer")
+
+    def __iter__(self) -> NoReturn:  # passed without a list around it
+        _wrong_import("lightning", "Lightning's Trainer")
+
+
+class NotForTransformers:
+    def on_init_end(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _wrong_import("transformers", "the transformers Trainer")
+
+    on_train_begin = on_init_end  # the first event after add_callback()
+
+
+class NotForFabric:
+    def on_after_setup(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _wrong_import("torch", "Fabric's callbacks: create one after setup(), and call its step()")
 
 
 class Adapter(NotForFabric):

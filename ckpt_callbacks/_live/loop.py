@@ -10,9 +10,8 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from ckpt_callbacks._errors import ParamUpdateWarning
-from ckpt_callbacks._live.adapter import Adapter
+from ckpt_callbacks._live.adapter import Adapter, NotForLightning, NotForTransformers
 from ckpt_callbacks._live.framework import Framework
-from ckpt_callbacks._live.misuse import NotForLightning, NotForTransformers
 from ckpt_callbacks._live.state import SavedState, read_state
 from ckpt_callbacks._live.steps.counter import BatchOutcome, StepCounter, StepListener
 from ckpt_callbacks._live.steps.hooks import uncompiled

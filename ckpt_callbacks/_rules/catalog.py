@@ -10,9 +10,8 @@ from ckpt_callbacks._core.arguments import checked_choice
 from ckpt_callbacks._core.finding import Override
 from ckpt_callbacks._rules import (
     coverage,
+    declarations,
     device,
-    expected_frozen,
-    expected_update,
     freezing,
     gradients,
     membership,
@@ -23,7 +22,7 @@ from ckpt_callbacks._rules import (
     updates,
     weights,
 )
-from ckpt_callbacks._rules.files import decay, layout, small, trend, unchanged
+from ckpt_callbacks._rules.files import layout, small, trend, unchanged
 from ckpt_callbacks._rules.rule import Rule
 
 # Each module with its section of the manual. Findings of one level come in this order.
@@ -33,13 +32,11 @@ _SUBJECTS = {
     stepping: "The optimizer",
     gradients: "Gradients",
     unchanged: "Checkpoint files",
-    decay: "Checkpoint files",
     precision: "Updates",
     small: "Checkpoint files",
     updates: "Updates",
     freezing: "Freezing and declarations",
-    expected_update: "Freezing and declarations",
-    expected_frozen: "Freezing and declarations",
+    declarations: "Freezing and declarations",
     progress: "The run as a whole",
     coverage: "The run as a whole",
     saves: "Saves",

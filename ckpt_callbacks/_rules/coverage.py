@@ -9,8 +9,7 @@ from typing import NamedTuple
 from ckpt_callbacks._core.readings import MovementReading, OutsiderReading, Unread
 from ckpt_callbacks._core.text import counted
 from ckpt_callbacks._rules.evidence import RunEvidence, Tensors
-from ckpt_callbacks._rules.phrases import Wording, about, switch_off
-from ckpt_callbacks._rules.rule import Claims, Rule, claim
+from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, claim, switch_off
 from ckpt_callbacks._rules.stepping import STALL_BATCHES
 
 NOT_WATCHED = Rule(

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from ckpt_callbacks._core.model.lora import LORA_KINDS, lora_pattern
 from ckpt_callbacks._core.model.names import owner_of
+from ckpt_callbacks._core.model.roles import LORA_KINDS, lora_pattern
 from ckpt_callbacks._core.readings import OutsiderReading
 from ckpt_callbacks._core.repeats import Reported
 from ckpt_callbacks._core.text import counted
 from ckpt_callbacks._rules.evidence import RunEvidence, TensorEvidence, Tensors, names_of
-from ckpt_callbacks._rules.phrases import Wording, about, switch_off
-from ckpt_callbacks._rules.rule import Claims, Rule, claim
+from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, claim, switch_off
 
 NOTHING_TRAINABLE = Rule(
     name="nothing-trainable",

@@ -7,19 +7,12 @@ from collections.abc import Iterator
 from functools import partial
 
 from ckpt_callbacks._core.finding import Severity
-from ckpt_callbacks._core.model.lora import LORA_KINDS, zero_partners
-from ckpt_callbacks._core.model.roles import is_expert
+from ckpt_callbacks._core.model.roles import LORA_KINDS, is_expert, zero_partners
 from ckpt_callbacks._core.readings import Forward
 from ckpt_callbacks._core.text import counted
 from ckpt_callbacks._rules.causes import Cause, idle, patience_left, split_by_intent
-from ckpt_callbacks._rules.evidence import (
-    GRACE_STEPS,
-    Gradient,
-    RunEvidence,
-    Tensors,
-)
-from ckpt_callbacks._rules.phrases import SPARSE_ROUTING_FIX, Wording, about, way_out
-from ckpt_callbacks._rules.rule import Claims, Rule
+from ckpt_callbacks._rules.evidence import GRACE_STEPS, Gradient, RunEvidence, Tensors
+from ckpt_callbacks._rules.rule import SPARSE_ROUTING_FIX, Claims, Rule, Wording, about, way_out
 
 NO_GRADIENT = Rule(
     name="no-gradient",

@@ -14,8 +14,7 @@ from ckpt_callbacks._rules.evidence import (
     TensorEvidence,
     Tensors,
 )
-from ckpt_callbacks._rules.phrases import Wording, about, way_out
-from ckpt_callbacks._rules.rule import Claims, Rule
+from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, way_out
 
 NOT_IN_OPTIMIZER = Rule(
     name="not-in-optimizer",

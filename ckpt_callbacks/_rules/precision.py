@@ -12,8 +12,7 @@ from ckpt_callbacks._rules.causes import Cause, cause_of, loses_precision
 from ckpt_callbacks._rules.evidence import RunEvidence, Tensors
 from ckpt_callbacks._rules.files.evidence import PairEvidence
 from ckpt_callbacks._rules.files.unchanged import has_real_updates
-from ckpt_callbacks._rules.phrases import Wording, about, switch_off
-from ckpt_callbacks._rules.rule import Claims, Rule, claim
+from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, claim, switch_off
 
 PRECISION_LOSS = Rule(
     name="precision-loss",

@@ -5,8 +5,7 @@ from __future__ import annotations
 from ckpt_callbacks._core.text import counted
 from ckpt_callbacks._rules.causes import Cause, cause_of, main_cause
 from ckpt_callbacks._rules.evidence import RunEvidence, TensorEvidence, names_of
-from ckpt_callbacks._rules.phrases import switch_off
-from ckpt_callbacks._rules.rule import Claims, Rule, claim
+from ckpt_callbacks._rules.rule import Claims, Rule, claim, switch_off
 
 NOTHING_LEARNING = Rule(
     name="nothing-learning",

@@ -1,20 +1,28 @@
-"""What a rule is, and what its functions yield."""
+"""What a rule is, what its functions yield, and the parts that their messages share."""
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from ckpt_callbacks._core.finding import Severity
+from ckpt_callbacks._core.model.roles import lora_pattern
+from ckpt_callbacks._core.patterns import Patterns
+from ckpt_callbacks._core.text import counted, listed
 from ckpt_callbacks._rules.causes import Cause
-from ckpt_callbacks._rules.evidence import RunEvidence
+from ckpt_callbacks._rules.evidence import RunEvidence, TensorEvidence, Tensors, names_of
 
 _Evidence = TypeVar("_Evidence")
 
 # When a claim is news. "tensor": for the tensors that have not been reported, and it is narrowed
 # to those. "group": as a whole, if any of them has not been. "run": if the rule has not spoken.
 Once = Literal["tensor", "group", "run"]
+SPARSE_ROUTING_FIX = "none needed if routing is sparse. If it lasts, check the load-balancing loss."
+_MOST_PATTERNS = 5
+_VERB_FORMS = re.compile(r"\[(\w+)\|(\w+)\]")
 
 
 class Claim(NamedTuple):
@@ -71,3 +79,74 @@ class Rule:
         """Decorates a function that says in how many steps a check could settle something."""
         self.timers.append(timer)
         return timer
+
+
+class Wording(NamedTuple):
+    what: str  # follows the count of tensors, with ``[singular|plural]`` words
+    fix: str
+    noun: str = "trainable tensor"
+    detail: str = ""
+
+
+def about(
+    level: Severity,
+    tensors: Iterable[TensorEvidence],
+    wording: Wording | Callable[[Tensors], Wording],
+    once: Once = "tensor",
+) -> Claim:
+    """A claim on live tensors. A function for ``wording`` gets those that end up reported."""
+    by_name = {tensor.name: tensor for tensor in tensors}
+
+    def explain(names: list[str]) -> tuple[str, str]:
+        named = [by_name[name] for name in names]
+        what, fix, noun, detail = wording(named) if callable(wording) else wording
+        what = _VERB_FORMS.sub(r"\1" if len(names) == 1 else r"\2", what)
+        values = counted(sum(tensor.info.values for tensor in named), "value")
+        lines = [f"{counted(len(names), noun)} ({values}) {what}:", listed(names), detail]
+        return "\n".join(lines).rstrip(), fix
+
+    return Claim(level, list(by_name), explain, once)
+
+
+def switch_off(rule: Rule) -> str:
+    return f'severity={{"{rule.name}":"off"}}'
+
+
+def way_out(rule: Rule, tensors: Tensors, run: RunEvidence, for_good: bool = False) -> str:
+    """The option to paste when these tensors are idle on purpose, ``for_good`` or for a while."""
+    patterns = _covering_patterns(names_of(tensors), run)
+    if patterns is None:
+        return switch_off(rule)
+    # expect_frozen would go on to object to a late start, weight decay or running statistics.
+    fixed = for_good and not any(t.moved or t.info.beside_statistics for t in tensors)
+    return f"{'expect_frozen' if fixed else 'ignore'}={json.dumps(patterns, separators=(',', ':'))}"
+
+
+def _covering_patterns(names: list[str], run: RunEvidence) -> list[str] | None:
+    """A few patterns that match all of ``names`` and no other trainable tensor."""
+    others = {tensor.name for tensor in run.trainable}.difference(names)
+    chosen: list[str] = []
+    while names and len(chosen) < _MOST_PATTERNS:
+        for text in _candidates(names[0]):
+            pattern = Patterns(text)
+            if pattern.matches(names[0]) and not any(map(pattern.matches, others)):
+                break
+        else:
+            return None
+        chosen.append(text)
+        names = [name for name in names if not pattern.matches(name)]
+    return None if names else chosen
+
+
+def _candidates(name: str) -> Iterator[str]:
+    """From the widest pattern to the name itself."""
+    if adapters := lora_pattern(name):
+        yield adapters
+    segments = name.split(".")
+    if not all(segments):
+        return
+    for depth in range(1, len(segments) + 1):
+        prefix = segments[:depth]
+        if not prefix[-1].isdigit():
+            yield ".".join("*" if segment.isdigit() else segment for segment in prefix)
+        yield ".".join(prefix)

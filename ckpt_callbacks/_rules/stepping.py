@@ -8,8 +8,7 @@ from ckpt_callbacks._core.finding import Severity
 from ckpt_callbacks._core.text import counted
 from ckpt_callbacks._rules.causes import Cause, idle
 from ckpt_callbacks._rules.evidence import RunEvidence, Tensors, names_of
-from ckpt_callbacks._rules.phrases import Wording, about, switch_off
-from ckpt_callbacks._rules.rule import Claims, Rule, claim
+from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, claim, switch_off
 
 # More batches than anyone accumulates over.
 STALL_BATCHES = 1024

@@ -8,8 +8,7 @@ from functools import partial
 from ckpt_callbacks._core.text import counted
 from ckpt_callbacks._rules.causes import Cause, idle, patience_left
 from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence, Tensors
-from ckpt_callbacks._rules.phrases import Wording, about, way_out
-from ckpt_callbacks._rules.rule import Claims, Rule
+from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, way_out
 
 NOT_UPDATING = Rule(
     name="not-updating",

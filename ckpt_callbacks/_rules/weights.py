@@ -12,8 +12,7 @@ from ckpt_callbacks._core.readings import ReplicaReading
 from ckpt_callbacks._core.text import counted, listed, printable
 from ckpt_callbacks._rules.evidence import RunEvidence, TensorEvidence
 from ckpt_callbacks._rules.files.evidence import FileEvidence, PairEvidence, is_broken
-from ckpt_callbacks._rules.phrases import Wording, about, switch_off
-from ckpt_callbacks._rules.rule import Claims, Rule, claim
+from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, claim, switch_off
 
 NON_FINITE = Rule(
     name="non-finite",

@@ -4,7 +4,7 @@ import re
 import pytest
 from torch import nn
 
-from ckpt_callbacks._compat.pytorch.wrappers import locate
+from ckpt_callbacks._compat.torch_modules import locate
 from ckpt_callbacks._core.categories import Categories
 from ckpt_callbacks._core.model.kinds import kind_of, kinds_of
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from ckpt_callbacks import compare
-from ckpt_callbacks._compat.pytorch.wrappers import locate, named_modules
+from ckpt_callbacks._compat.torch_modules import locate, named_modules
 from ckpt_callbacks._core.model.names import strip_wrappers
 from ckpt_callbacks._core.patterns import Patterns
 

@@ -3,14 +3,7 @@ import pytorch_lightning as pl
 from torch.utils.data import DataLoader
 
 from ckpt_callbacks import ParamUpdateMonitor
-from tests.frameworks.runs import (
-    Lit,
-    Net,
-    Steps,
-    adamw,
-    samples,
-    without_head,
-)
+from tests.frameworks.runs import Lit, Net, Steps, adamw, samples, without_head
 
 
 def monitored(**options):

@@ -8,11 +8,7 @@ import torch
 from torch import nn
 
 from ckpt_callbacks import torch as for_torch
-from tests.frameworks.runs import (
-    Net,
-    adamw,
-    loader,
-)
+from tests.frameworks.runs import Net, adamw, loader
 
 OPTIONS = {"device_check": False}
 

@@ -13,12 +13,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ckpt_callbacks import CheckpointError, ParamUpdateError
-from tests.frameworks.runs import (
-    Net,
-    adamw,
-    each_framework,
-    train,
-)
+from tests.frameworks.runs import Net, adamw, each_framework, train
 from tests.frameworks.saves import (
     EMPTY,
     INCOMPLETE,

@@ -17,13 +17,7 @@ from transformers import (
 from ckpt_callbacks import ParamUpdateError, ParamUpdateWarning
 from ckpt_callbacks import accelerate as for_accelerate
 from ckpt_callbacks import transformers as for_transformers
-from tests.frameworks.runs import (
-    Net,
-    adamw,
-    hf_trainer,
-    loader,
-    rules,
-)
+from tests.frameworks.runs import Net, adamw, hf_trainer, loader, rules
 from tests.frameworks.saves import (
     OPTIONS,
     STALE,

@@ -11,11 +11,7 @@ from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
 from ckpt_callbacks import ParamUpdateError, ParamUpdateWarning
 from ckpt_callbacks import lightning as for_lightning
-from tests.frameworks.runs import (
-    Lit,
-    lightning_trainer,
-    loader,
-)
+from tests.frameworks.runs import Lit, lightning_trainer, loader
 from tests.frameworks.saves import (
     INCOMPLETE,
     OPTIONS,

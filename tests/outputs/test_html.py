@@ -13,8 +13,7 @@ from ckpt_callbacks import compare
 from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._outputs.html import history_html, notebook_html, report_html
 from ckpt_callbacks._outputs.html.summary import verdict
-from ckpt_callbacks._record.history import History
-from ckpt_callbacks._record.states import TensorState, tensor_states
+from ckpt_callbacks._record.history import History, TensorState, tensor_states
 
 MARKUP = "</script></template><!--<img src=x onerror=\"document.title='ran'\">{{7*7}}&amp;"
 

@@ -1,13 +1,14 @@
 """docs/rules.md is made from the rules' own explanations. Run this module to rewrite it."""
 
+import re
 from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
 from ckpt_callbacks._cli import app
-from ckpt_callbacks._cli.manual import rules_markdown
-from ckpt_callbacks._rules.catalog import RULES, checked_severity
+from ckpt_callbacks._cli.rules import filled, rule_facts
+from ckpt_callbacks._rules.catalog import RULES, SECTIONS, checked_severity
 
 PAGE = Path(__file__).parents[2] / "docs" / "rules.md"
 MARKER = "<!-- `make docs` writes the rest of this page from ckpt_callbacks/_rules. -->"
@@ -20,6 +21,32 @@ PUBLIC_NAMES = """
     adapter-untrained few-updated tiny-updates decay-only keys-differ shape-changed dtype-changed
     stopped-learning frozen-mid-run not-watched
 """
+
+
+# Calls, flags and snake_case names, which Markdown would otherwise read as emphasis.
+_CODE = re.compile(r"`[^`]*`|(?:\.?\w[\w.]*\((?:[^()]|\([^()]*\))*\)|\w+_\w*(?:=\w+)?|--[a-z-]+)")
+
+
+def rules_markdown():
+    blocks = ["| Rule | What it means |\n|---|---|"]
+    blocks[0] += "".join(
+        f"\n| [`{rule.name}`](#{rule.name}) | {_marked(rule.summary)} |" for rule in RULES.values()
+    )
+    for title, rules in SECTIONS.items():
+        blocks.append(f"## {title}")
+        for rule in rules:
+            facts = (f"- **{label}:** {_marked(text)}" for label, text in rule_facts(rule))
+            blocks += [
+                f"### {rule.name}",
+                filled(_marked(f"{rule.summary} {rule.meaning}")),
+                f"```text\n{rule.example}\n```",
+                "\n".join(filled(fact, indent="  ") for fact in facts),
+            ]
+    return "\n\n".join(blocks)
+
+
+def _marked(text):
+    return _CODE.sub(lambda match: f"`{match[0].strip('`')}`", text)
 
 
 def current_page():

@@ -11,15 +11,7 @@ from lightning.pytorch.callbacks import BackboneFinetuning
 from torch import nn
 
 from ckpt_callbacks import ParamUpdateMonitor, ParamUpdateWarning
-from tests.scenarios.architectures import (
-    ARCHITECTURES,
-    TINY,
-    VOCABULARY,
-    Real,
-    llama,
-    lora,
-    tokens,
-)
+from tests.scenarios.architectures import ARCHITECTURES, TINY, VOCABULARY, Real, llama, lora, tokens
 from tests.scenarios.runners import run
 
 

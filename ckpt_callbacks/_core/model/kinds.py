@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
-from ckpt_callbacks._core.model.lora import lora_half
+from ckpt_callbacks._core.model.roles import lora_half
 
 KINDS = (
     *("lora_a", "lora_b", "moe", "attention", "mlp", "norm"),

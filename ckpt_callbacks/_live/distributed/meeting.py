@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import distributed
 
-from ckpt_callbacks._compat.pytorch.distributed import default_store
+from ckpt_callbacks._compat.torch_distributed import default_store
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1e-4, 0.05
 

@@ -21,7 +21,7 @@ import torch
 from numpy.typing import NDArray
 from torch import distributed
 
-from ckpt_callbacks._compat.pytorch.distributed import group_timeout
+from ckpt_callbacks._compat.torch_distributed import group_timeout
 from ckpt_callbacks._errors import warn
 from ckpt_callbacks._live.distributed.meeting import MeetingPlace
 

@@ -10,10 +10,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from ckpt_callbacks._compat.pytorch.ddp import Replicas
-from ckpt_callbacks._compat.pytorch.shards import Released
-from ckpt_callbacks._compat.pytorch.tensors import version
-from ckpt_callbacks._compat.pytorch.wrappers import unwrapped, wrappers_around
+from ckpt_callbacks._compat.torch_distributed import Replicas
+from ckpt_callbacks._compat.torch_modules import unwrapped, wrappers_around
+from ckpt_callbacks._compat.torch_shards import Released
+from ckpt_callbacks._compat.torch_tensors import version
 from ckpt_callbacks._live.model.walk import ModelWalk, TensorEntry
 
 

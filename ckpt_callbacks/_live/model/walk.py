@@ -12,16 +12,14 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from ckpt_callbacks._compat.deepspeed import engine_shard
-from ckpt_callbacks._compat.pytorch.fsdp import flat_shards, resharded
-from ckpt_callbacks._compat.pytorch.modules import children_of, own_tensors
-from ckpt_callbacks._compat.pytorch.shards import Shard, shard_of
-from ckpt_callbacks._compat.pytorch.tensors import parameter_behind
-from ckpt_callbacks._compat.pytorch.wrappers import named_modules
 from ckpt_callbacks._compat.quantization import unpacked_size
+from ckpt_callbacks._compat.torch_modules import children_of, named_modules, own_tensors
+from ckpt_callbacks._compat.torch_shards import Shard, flat_shards, resharded, shard_of
+from ckpt_callbacks._compat.torch_tensors import parameter_behind
 from ckpt_callbacks._core.dtypes import dtype_name
 from ckpt_callbacks._core.model.kinds import kinds_of
-from ckpt_callbacks._core.model.lora import lora_pattern
 from ckpt_callbacks._core.model.names import owner_of
+from ckpt_callbacks._core.model.roles import lora_pattern
 from ckpt_callbacks._core.model.tensors import TensorInfo
 
 _OWN_ATTRIBUTES = frozenset(vars(nn.Module()))

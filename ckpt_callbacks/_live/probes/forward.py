@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckpt_callbacks._compat.pytorch.modules import HiddenHook, resists_hooks, was_traced
+from ckpt_callbacks._compat.torch_modules import HiddenHook, resists_hooks, was_traced
 from ckpt_callbacks._core.readings import Forward, ForwardReading, GradientReading
 from ckpt_callbacks._live.model.index import ModelIndex
-from ckpt_callbacks._live.probes.probe import Found, Occasion, Probe
-from ckpt_callbacks._live.probes.watchlist import Watchlist
+from ckpt_callbacks._live.probes.probe import Found, Occasion, Probe, Watchlist
 from ckpt_callbacks._live.run import Run
 from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence, Tensors, names_of
 

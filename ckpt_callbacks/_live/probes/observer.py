@@ -11,10 +11,9 @@ from ckpt_callbacks._live.probes.forward import ForwardProbe
 from ckpt_callbacks._live.probes.gradients import GradientProbe
 from ckpt_callbacks._live.probes.movement import MovementProbe
 from ckpt_callbacks._live.probes.optimizers import OptimizerProbe
-from ckpt_callbacks._live.probes.probe import Occasion, Probe
+from ckpt_callbacks._live.probes.probe import Occasion, Probe, Watchlist
 from ckpt_callbacks._live.probes.replicas import ReplicaProbe
 from ckpt_callbacks._live.probes.steps import StepProbe
-from ckpt_callbacks._live.probes.watchlist import Watchlist
 from ckpt_callbacks._live.run import Run
 from ckpt_callbacks._rules.evidence import RunEvidence, names_of
 from ckpt_callbacks._rules.freezing import freshly_frozen

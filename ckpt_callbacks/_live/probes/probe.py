@@ -1,18 +1,115 @@
-"""What a probe is."""
+"""What a probe is, and the list of watched tensors that all probes share."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
+from ckpt_callbacks._core.model.roles import is_running_statistic
+from ckpt_callbacks._core.model.tensors import TensorInfo, expected_names, names_under
 from ckpt_callbacks._core.readings import Readings
 from ckpt_callbacks._live.model.walk import TensorEntry
-from ckpt_callbacks._live.probes.watchlist import Watchlist
+from ckpt_callbacks._live.probes.membership import Membership, find_membership
 from ckpt_callbacks._live.run import Run
 from ckpt_callbacks._live.steps.counter import StepListener
-from ckpt_callbacks._rules.evidence import RunEvidence, Tensors
+from ckpt_callbacks._live.steps.gradients import GradientTrace, GradientTracer
+from ckpt_callbacks._rules.evidence import LONG_PATIENCE_FACTOR, RunEvidence, Tensors
+
+
+class Watchlist:
+    """The tensors that a check reads: those that train, and some frozen ones."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.tracer = GradientTracer(run.schedule, run.counter)
+        run.counter.subscribe(self.tracer)
+        self.infos: tuple[TensorInfo, ...] = ()
+        self.ignored: set[str] = set()
+        self.expect_frozen: set[str] = set()
+        self.trainable: set[TensorEntry] = set()
+        self.fingerprinted: set[TensorEntry] = set()
+        self.membership = Membership({}, set())
+        self.traces: Mapping[TensorEntry, GradientTrace] = {}
+        self._expect_update: list[list[str]] = []
+        self._freshly_frozen: Set[str] = set()
+        self._leftovers: list[TensorEntry] = []
+        self._toggles = False  # a trainable tensor has been seen with its flag off
+
+    def __iter__(self) -> Iterator[TensorEntry]:
+        entries = self._run.index.entries.values()
+        return (e for e in entries if e in self.trainable or e in self.fingerprinted)
+
+    def values(self) -> dict[TensorEntry, Tensor]:
+        return {entry: values for entry in self if (values := entry.shard.values()) is not None}
+
+    def update(self, final: bool) -> None:
+        self.traces = self.tracer.collect()
+        self._run.index.refresh()
+        entries, options = self._run.index.entries.values(), self._run.options
+        if (infos := tuple(entry.info for entry in entries)) != self.infos:
+            self.infos = infos
+            self.ignored = names_under(options.ignore, infos)
+            self.expect_frozen = names_under(options.expect_frozen, infos)
+            self._expect_update = list(expected_names(options.expect_update, infos).values())
+        optimizers, with_gradient = (
+            self._run.counter.optimizers,
+            self.tracer.outsiders_with_gradient,
+        )
+        self.membership = find_membership(entries, optimizers, with_gradient)
+        kept, trained = [e for e in entries if e.info.name not in self.ignored], self.trainable
+        self.trainable = {entry for entry in kept if self._is_trainable(entry, final)}
+        self._toggles |= not all(entry.shard.tensor.requires_grad for entry in self.trainable)
+        self.fingerprinted = self._worth_reading(
+            [e for e in kept if e not in self.trainable], trained
+        )
+
+    def follow(self, suspects: Iterable[TensorEntry], freshly_frozen: Set[str]) -> None:
+        """Until the next check, look at the suspects' gradients in every step."""
+        self._freshly_frozen, membership = freshly_frozen, self.membership
+        owners = {
+            entry: group.tracked
+            for entry, group in membership.groups.items()
+            if entry not in membership.mastered or entry.shard.under_engine
+        }
+        self.tracer.follow(self._run.index.entries.values(), owners, [*suspects, *self._leftovers])
+
+    def _is_trainable(self, entry: TensorEntry, final: bool) -> bool:
+        if entry.info.is_buffer:
+            return False
+        if entry.shard.tensor.requires_grad:
+            return True
+        # GANs toggle the flag, so what counts is its state at the tensor's own step.
+        if (trace := self.traces.get(entry)) and trace.steps_seen:
+            flag_was_on = trace.steps_frozen < trace.steps_seen
+            return flag_was_on or (trace.steps_present > 0 and entry.module in self.tracer.toggled)
+        if (group := self.membership.groups.get(entry)) is None or entry not in self.trainable:
+            return False
+        if final and not self._toggles:  # the run's end comes without a look at the last step
+            return False
+        options, last_step = self._run.options, group.tracked.last_real_step
+        patience = options.patience_steps
+        if not last_step and options.expect_update.matches(entry.info.name):
+            patience *= LONG_PATIENCE_FACTOR  # its turn may be yet to come
+        return self._run.counter.real_steps - last_step < patience
+
+    def _worth_reading(
+        self, frozen: list[TensorEntry], trained: Set[TensorEntry]
+    ) -> set[TensorEntry]:
+        """Of the frozen tensors. The others are never read."""
+        held = [entry for entry in frozen if entry in self.membership.groups]
+        self._leftovers = [entry for entry in held if entry.shard.gradient() is not None]
+        norms = {e.module for e in frozen if e.info.beside_statistics and not e.info.is_buffer}
+        norms -= {entry.module for entry in self.trainable}
+        trainable = {entry.info.name for entry in self.trainable}
+        copies = (names for names in self._expect_update if trainable.isdisjoint(names))
+        named = self.expect_frozen.union(self._freshly_frozen, *copies)
+        return {
+            *self._leftovers,
+            *(entry for entry in frozen if entry.info.name in named or entry in trained),
+            *(e for e in frozen if e.module in norms and is_running_statistic(e.info.name)),
+        }
 
 
 class Occasion(NamedTuple):

@@ -3,17 +3,30 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from torch import Tensor
 
 from ckpt_callbacks._checkpoints import Checkpoint, open_checkpoint, paths
 from ckpt_callbacks._checkpoints.faults import concerns
 from ckpt_callbacks._checkpoints.folder import Arrivals
 from ckpt_callbacks._errors import CheckpointError
-from ckpt_callbacks._live.saves.samples import SavePoint
 
 # A custom writer may never put anything at the announced path.
 _MOST_AWAITED = 4
+
+
+@dataclass(frozen=True)
+class SavePoint:
+    """What the run held when a save was made: its step, and a few values of each tensor."""
+
+    step: int
+    plotted_step: int
+    learned: Collection[str] = ()
+    samples: Mapping[str, Tensor] = field(default_factory=dict)
+    sampled_step: int = 0  # earlier than ``step`` for a save that nobody announced
 
 
 class Arrival(NamedTuple):

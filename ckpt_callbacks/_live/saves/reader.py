@@ -14,8 +14,7 @@ from ckpt_callbacks._checkpoints.models import ALL_MODELS
 from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._live.framework import Saving
 from ckpt_callbacks._live.run import Run
-from ckpt_callbacks._live.saves.finder import Arrival, SaveFinder
-from ckpt_callbacks._live.saves.samples import SavePoint
+from ckpt_callbacks._live.saves.finder import Arrival, SaveFinder, SavePoint
 from ckpt_callbacks._live.saves.series import SavedSeries
 from ckpt_callbacks._live.saves.verify import SaveVerifier
 

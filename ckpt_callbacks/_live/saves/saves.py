@@ -13,8 +13,7 @@ from ckpt_callbacks._compat.patching import Subscription
 from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._live.framework import Framework, Saving
 from ckpt_callbacks._live.run import Run
-from ckpt_callbacks._live.saves.guard import NanGuard
-from ckpt_callbacks._live.saves.interval import SaveInterval
+from ckpt_callbacks._live.saves.guard import NanGuard, SaveInterval
 from ckpt_callbacks._live.saves.reader import SaveReader
 from ckpt_callbacks._live.state import read_state_file, write_state_file
 from ckpt_callbacks._live.steps.counter import StepListener

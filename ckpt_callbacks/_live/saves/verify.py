@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from math import inf
@@ -17,9 +17,9 @@ from ckpt_callbacks._checkpoints.paths import is_remote, segments
 from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._errors import CheckpointError
 from ckpt_callbacks._live.model.index import ModelIndex
-from ckpt_callbacks._live.saves.finder import Arrival
+from ckpt_callbacks._live.model.walk import TensorEntry
+from ckpt_callbacks._live.saves.finder import Arrival, SavePoint
 from ckpt_callbacks._live.saves.matching import match_saved
-from ckpt_callbacks._live.saves.samples import SavePoint, sampled_range, take_samples
 from ckpt_callbacks._rules.engine import Engine
 from ckpt_callbacks._rules.saves import SaveEvidence
 
@@ -27,6 +27,7 @@ _MOST_REMOTE_READS = 16
 # In half precision, a value or two can step away and come back.
 _LEAST_MOVED = 3
 _BARELY = 0.1
+_SAMPLED_VALUES = 64
 
 
 class SaveVerifier:
@@ -156,3 +157,34 @@ def _offsets(written: Tensor, other: Tensor) -> Tensor:
         return torch.full(written.shape, inf)
     wide = torch.complex128 if written.is_complex() else torch.float64
     return torch.abs(written.to(wide) - other.to("cpu", written.dtype).to(wide))
+
+
+def sampled_range(values: int) -> tuple[int, int]:
+    """One run of neighbours, so that a file gives it in one read."""
+    start = max(0, (values - _SAMPLED_VALUES) // 2)
+    return start, min(values, start + _SAMPLED_VALUES)
+
+
+def take_samples(entries: Iterable[TensorEntry], *, may_wait: bool = True) -> dict[str, Tensor]:
+    """Copies from the tensors that this rank holds whole, with one wait per device and dtype.
+
+    Unless it ``may_wait``, they stay on the device.
+    """
+    batches: dict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = defaultdict(dict)
+    for entry in entries:
+        values = entry.shard.values()
+        if values is not None and values.numel() == entry.info.values:
+            batches[values.device, values.dtype][entry.info.name] = _sample(values)
+    samples: dict[str, Tensor] = {}
+    for batch in batches.values():
+        joined = torch.cat(list(batch.values()))
+        joined = joined.cpu() if may_wait else joined
+        samples.update(zip(batch, joined.split([s.numel() for s in batch.values()]), strict=True))
+    return samples
+
+
+def _sample(values: Tensor) -> Tensor:
+    start, stop = sampled_range(values.numel())
+    if values.is_contiguous():
+        return values.view(-1)[start:stop]
+    return values.take(torch.arange(start, stop, device=values.device))

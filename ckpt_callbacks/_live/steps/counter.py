@@ -13,10 +13,9 @@ from torch.optim import Optimizer
 from ckpt_callbacks._diff.scalars import to_floats
 from ckpt_callbacks._live.framework import Framework
 from ckpt_callbacks._live.model.index import ModelIndex
-from ckpt_callbacks._live.steps import step_hooks
+from ckpt_callbacks._live.steps import hooks
 from ckpt_callbacks._live.steps.optimizers import TrackedOptimizer
-from ckpt_callbacks._live.steps.scalers import ScalerSkipDetector
-from ckpt_callbacks._live.steps.skips import SkipDetector
+from ckpt_callbacks._live.steps.skips import ScalerSkipDetector, SkipDetector
 
 _MOST_GROUPS = 1024
 
@@ -82,7 +81,7 @@ class StepCounter:
             self._skips = ScalerSkipDetector() if between_ranks else SkipDetector(index)
 
     def start(self) -> None:
-        step_hooks.subscribe(self)
+        hooks.subscribe(self)
         if self._skips:
             self._skips.watch_all()
 
@@ -157,7 +156,7 @@ class StepCounter:
         return self.real_steps - before
 
     def close(self) -> None:
-        step_hooks.unsubscribe(self)
+        hooks.unsubscribe(self)
         skips, self._skips, self._listeners, self._fault = self._skips, None, [], None
         self._optimizers.clear()
         self._inner.clear()

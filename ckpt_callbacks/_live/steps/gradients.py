@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ckpt_callbacks._compat.pytorch.tensors import version
+from ckpt_callbacks._compat.torch_tensors import version
 from ckpt_callbacks._diff.scalars import largest_magnitudes, to_floats
 from ckpt_callbacks._live.model.walk import TensorEntry
 from ckpt_callbacks._live.steps.counter import StepCounter, StepListener

@@ -1,18 +1,20 @@
 """Tell a step that a gradient scaler skipped from a batch that only accumulated.
 
-Neither fires an optimizer hook. A skip is a gradient that was not finite and has since been
-cleared. Gradients are read only when a step is overdue, so a healthy run never waits for them.
+Neither fires an optimizer hook. The device is read only when a step is overdue, so a healthy run
+never waits for it.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ckpt_callbacks._compat.pytorch.tensors import local_part
+from ckpt_callbacks._compat.optimizers import level_before_first_batch, live_scalers, scaler_level
+from ckpt_callbacks._compat.torch_tensors import local_part
 from ckpt_callbacks._diff.scalars import largest_magnitudes, to_floats
 from ckpt_callbacks._live.model.index import ModelIndex
 from ckpt_callbacks._live.steps.hooks import TensorHooks
@@ -23,7 +25,10 @@ _MOST_LOOKS = 1024
 
 
 class SkipDetector:
-    """Needs no scaler at hand, so it also sees a loop that skips steps by itself."""
+    """A skip is a gradient that was not finite and has since been cleared.
+
+    That needs no scaler at hand, so it also sees a loop that skips steps by itself.
+    """
 
     def __init__(self, index: ModelIndex) -> None:
         self._index = index
@@ -117,3 +122,42 @@ class SkipDetector:
             # A sum in half precision would overflow on finite values.
             wide = torch.float32 if values.itemsize < 4 else None
             self._arrivals[parameter] = values.sum(dtype=wide).real
+
+
+class ScalerSkipDetector:
+    """Asks the scalers instead, so that every rank counts the same.
+
+    A rank's gradients show only its own overflows, and ranks whose counts differ never meet again.
+    """
+
+    def __init__(self) -> None:
+        self._levels: dict[Any, Tensor | float] | None = None
+        self._gap = self._usual_gap = 0
+
+    def watch_all(self) -> None:
+        """Nothing to hook. Scalers are found after the first batch, when they surely exist."""
+
+    def after_step(self) -> int:
+        self._levels = {scaler: scaler_level(scaler) for scaler in self._known_levels()}
+        self._usual_gap, self._gap = max(self._usual_gap, self._gap), 0
+        return 0
+
+    def after_no_step(self) -> int:
+        before = self._known_levels()
+        self._gap += 1
+        if not before or self._gap <= self._usual_gap:
+            return 0
+        now = self._levels = {scaler: scaler_level(scaler) for scaler in before}
+        levels = to_floats([*before.values(), *now.values()])
+        if not any(new < old for old, new in zip(levels, levels[len(before) :], strict=False)):
+            return 0
+        self._gap = 0
+        return 1
+
+    def close(self) -> None:
+        self._levels = {}
+
+    def _known_levels(self) -> dict[Any, Tensor | float]:
+        if self._levels is None:
+            self._levels = {scaler: level_before_first_batch(scaler) for scaler in live_scalers()}
+        return self._levels

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from ckpt_callbacks._core.figures import GroupFigures
 from ckpt_callbacks._core.model.layers import find_layers
 from ckpt_callbacks._core.text import printable, shape
-from ckpt_callbacks._record.history import ABSENT, History
-from ckpt_callbacks._record.states import TensorState, tensor_states
+from ckpt_callbacks._record.history import ABSENT, History, TensorState, tensor_states
 
 _CURVES = ("relative_update", "max_delta", "update_rate", "value_update_rate")
 _FIGURES = (

@@ -11,8 +11,7 @@ import numpy as np
 from ckpt_callbacks._core.figures import GroupFigures
 from ckpt_callbacks._core.repeats import Episode
 from ckpt_callbacks._core.text import counted
-from ckpt_callbacks._record.history import History
-from ckpt_callbacks._record.states import TensorState
+from ckpt_callbacks._record.history import History, TensorState
 
 _MOST_RULES_NAMED = 3
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ckpt_callbacks._core.figures import is_reshaped
 from ckpt_callbacks._core.model.roles import is_adapter
 from ckpt_callbacks._core.text import counted, listed
-from ckpt_callbacks._rules.files.decay import declared_names
+from ckpt_callbacks._rules.declarations import declared_names
 from ckpt_callbacks._rules.files.evidence import PairEvidence
 from ckpt_callbacks._rules.files.unchanged import DYING_AWAY, adapter_untrained, has_real_updates
 from ckpt_callbacks._rules.precision import precision_loss_pair

@@ -10,11 +10,10 @@ from ckpt_callbacks._core.dtypes import rounding_step
 from ckpt_callbacks._core.figures import TensorFigures
 from ckpt_callbacks._core.model.roles import expert_layer
 from ckpt_callbacks._core.text import counted, listed
-from ckpt_callbacks._rules.expected_update import expected_update_pair
-from ckpt_callbacks._rules.files.decay import decay_only
+from ckpt_callbacks._rules.declarations import expected_update_pair
 from ckpt_callbacks._rules.files.evidence import PairEvidence
-from ckpt_callbacks._rules.phrases import SPARSE_ROUTING_FIX
-from ckpt_callbacks._rules.rule import Claims, Rule, claim
+from ckpt_callbacks._rules.files.unchanged import decay_only
+from ckpt_callbacks._rules.rule import SPARSE_ROUTING_FIX, Claims, Rule, claim
 
 STOPPED_LEARNING = Rule(
     name="stopped-learning",

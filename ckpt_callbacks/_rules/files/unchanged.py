@@ -1,13 +1,13 @@
-"""Rules on two checkpoints between which nothing that matters has moved."""
+"""Rules on two checkpoints between which nothing has moved, or only by decay."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
 from ckpt_callbacks._core.figures import TensorFigures
-from ckpt_callbacks._core.model.lora import starts_at_zero
-from ckpt_callbacks._core.model.roles import is_adapter
+from ckpt_callbacks._core.model.roles import is_adapter, starts_at_zero, zero_partners
 from ckpt_callbacks._core.text import counted, listed
+from ckpt_callbacks._rules.declarations import declared_names
 from ckpt_callbacks._rules.evidence import once_per_check
 from ckpt_callbacks._rules.files.evidence import FileEvidence, PairEvidence
 from ckpt_callbacks._rules.rule import Claim, Claims, Rule, claim
@@ -54,6 +54,19 @@ ADAPTER_UNTRAINED = Rule(
 
 
 DYING_AWAY = "\nThe updates had been dying away, as they do when a schedule ends at 0."
+DECAY_ONLY = Rule(
+    name="decay-only",
+    summary="Tensors only shrank in proportion between two checkpoints.",
+    level="warning; info for experts, which may simply not have been routed to",
+    meaning=(
+        "Every value was multiplied by the same factor just under 1, which is what weight decay "
+        "does when the gradient is zero. Such tensors count as changed, but learned nothing. "
+        "LoRA's A in the first step, while B is still zero, is not reported."
+    ),
+    example="labels[:] = -100  # every label masked, so AdamW only applies its decay",
+    fix="Find out why the gradient is zero: masked labels, a loss weight of 0 or a closed gate.",
+    switch_off="For layers that your data rarely reaches; or `ignore` them.",
+)
 
 
 @NOTHING_UPDATED.judges(PairEvidence)
@@ -135,4 +148,28 @@ def _still_zero(tensors: Mapping[str, TensorFigures], step: int | None) -> Claim
         f"no effect:\n{listed(zero)}",
         "check that these modules run in the forward pass and are in the optimizer, or take them "
         "out of the adapter's target modules.",
+    )
+
+
+@DECAY_ONLY.judges(PairEvidence)
+def decay_only(pair: PairEvidence) -> Claims:
+    if not (pair.decayed and has_updates(pair)):
+        return
+    shrunk, explained = pair.decayed, declared_names(pair)
+    # A has no gradient while its B is zero, which is healthy at first and reported after.
+    partners = zero_partners(pair.tensors).items()
+    waiting = {name for name, partner in partners if pair.tensors[partner].max_abs_before == 0}
+    names = [name for name in shrunk if name not in explained and name not in waiting]
+    if not names:
+        return
+    tensors = [pair.tensors[name] for name in names]
+    most = max(tensor.relative_update or 0.0 for tensor in tensors)
+    only_experts = all(t.kind == "moe" for t in tensors) and len(shrunk) < len(pair.moved)
+    yield claim(
+        "info" if only_experts else "warning",
+        names,
+        f"{counted(len(names), 'tensor')} only shrank in proportion, by up to {100 * most:.2g}%, "
+        f"as weight decay does without a gradient:\n{listed(names)}",
+        "find out why their gradient is zero: masked labels, a loss weight of 0, a closed gate, "
+        "or data that never reaches them.",
     )

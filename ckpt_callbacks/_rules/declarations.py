@@ -1,4 +1,4 @@
-"""The rule that holds a run to ``expect_update``, and to a preset's critical components."""
+"""Rules that hold a run to what its user declared."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from ckpt_callbacks._core.finding import Severity
 from ckpt_callbacks._core.model.roles import is_called_a_copy
-from ckpt_callbacks._core.text import listed, printable
+from ckpt_callbacks._core.text import counted, listed, printable
 from ckpt_callbacks._rules.causes import Cause, cause_of, main_cause
 from ckpt_callbacks._rules.evidence import (
     GRACE_STEPS,
@@ -19,8 +19,7 @@ from ckpt_callbacks._rules.evidence import (
     names_of,
 )
 from ckpt_callbacks._rules.files.evidence import PairEvidence
-from ckpt_callbacks._rules.phrases import Wording, about
-from ckpt_callbacks._rules.rule import Claim, Claims, Rule, claim
+from ckpt_callbacks._rules.rule import Claim, Claims, Rule, Wording, about, claim
 
 _Item = TypeVar("_Item")
 
@@ -46,6 +45,16 @@ EXPECTED_UPDATE = Rule(
 _UPDATE_COPY = (
     "call the copy's update after each optimizer step, and check that it writes in place and that "
     "its decay is not 1. If it is updated rarely, raise patience_steps"
+)
+EXPECTED_FROZEN = Rule(
+    name="expected-frozen",
+    summary="A parameter or buffer under an expect_frozen pattern has changed.",
+    level="error",
+    meaning="You declared a part of the model fixed. Running statistics count as part of it.",
+    example='ParamUpdateMonitor(expect_frozen=["teacher"])\noptimizer = SGD(model.parameters())',
+    fix="Call requires_grad_(False) on it, and eval() if it has BatchNorm layers.",
+    switch_off="When only its statistics may move: add them to ignore.",
+    shows="wrong change",
 )
 
 
@@ -214,3 +223,46 @@ def _joined(groups: Mapping[str, Sequence[_Item]]) -> list[_Item]:
 
 def _quoted(patterns: Collection[str]) -> str:
     return " or ".join(f"'{printable(pattern)}'" for pattern in patterns)
+
+
+@EXPECTED_FROZEN.judges(RunEvidence)
+def expected_frozen(run: RunEvidence) -> Claims:
+    yield about("error", (t for t in run.tensors.values() if t.expect_frozen and t.moved), _changed)
+
+
+def _changed(tensors: Tensors) -> Wording:
+    if any(tensor.trainable for tensor in tensors):
+        fix = "call requires_grad_(False) on them, or leave them out of the optimizer."
+    elif all(tensor.info.beside_statistics and tensor.info.is_buffer for tensor in tensors):
+        fix = (
+            "call .eval() on the frozen part after every model.train(). If its statistics may "
+            'move, pass ignore=["running_*","num_batches_tracked"].'
+        )
+    else:
+        fix = (
+            "look for code that writes to them, or for an old .grad that the optimizer still uses."
+        )
+    return Wording("under expect_frozen [has|have] changed", fix, noun="tensor")
+
+
+@EXPECTED_FROZEN.judges(PairEvidence)
+def expected_frozen_pair(pair: PairEvidence) -> Claims:
+    moved = {n: t for n, t in pair.tensors.items() if t.changed and n in pair.expect_frozen}
+    if not moved:
+        return
+    largest = max(tensor.max_delta or 0.0 for tensor in moved.values())
+    amount = f", by up to {largest:.2g}" if largest else ""
+    yield claim(
+        "error",
+        moved,
+        f"{counted(len(moved), 'tensor')} under expect_frozen changed{amount}:\n{listed(moved)}",
+        "call requires_grad_(False) on them before training, and keep them out of the optimizer."
+        if any(name in pair.weights for name in moved)
+        else "these are running statistics: keep their modules in eval mode while training.",
+    )
+
+
+def declared_names(pair: PairEvidence) -> set[str]:
+    """The tensors that a broken declaration already accounts for."""
+    claims = (*expected_update_pair(pair), *expected_frozen_pair(pair))
+    return {name for each in claims for name in each.names}

@@ -1,1 +1,0 @@
-"""torch's private APIs, by the part of torch that they belong to."""

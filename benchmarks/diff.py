@@ -15,8 +15,7 @@ import torch
 
 from ckpt_callbacks import compare
 from ckpt_callbacks._diff import fused
-from ckpt_callbacks._diff.fingerprint import fingerprint
-from ckpt_callbacks._diff.measure import measure
+from ckpt_callbacks._diff.measure import fingerprint, measure
 
 
 def distilgpt2_shapes():

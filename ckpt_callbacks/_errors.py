@@ -1,7 +1,5 @@
 """The exceptions and the warning that users meet."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """``ParamUpdateMonitor`` for Lightning, as ``lightning.pytorch`` or ``pytorch_lightning``."""
 
-from __future__ import annotations
-
 import math
 from functools import partial
 from importlib import import_module

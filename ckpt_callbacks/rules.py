@@ -1,7 +1,5 @@
 """Write rules of your own. See docs/custom-rules.md."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 

@@ -1,7 +1,5 @@
 """``ParamUpdateMonitor`` for the Hugging Face ``Trainer``."""
 
-from __future__ import annotations
-
 import weakref
 from functools import partial
 from pathlib import Path

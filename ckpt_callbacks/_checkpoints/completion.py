@@ -4,8 +4,6 @@ A file shows by itself whether it is whole. A folder with one whole model in it 
 waiting for a second.
 """
 
-from __future__ import annotations
-
 import re
 from contextlib import suppress
 

@@ -5,8 +5,6 @@ this. Under stage 3 the weights exist only as slices of each rank's flat fp32 gr
 pipeline saves one file for each layer.
 """
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Sequence

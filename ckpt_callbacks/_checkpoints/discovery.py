@@ -1,7 +1,5 @@
 """Which files and folders of a run are its checkpoints, and in which order, by names alone."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """``torch.distributed.checkpoint``: a pickled index of chunks, each a small ``torch.save`` file."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property

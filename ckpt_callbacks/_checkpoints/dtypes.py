@@ -1,7 +1,5 @@
 """The dtypes that can be compared, under each name that a format gives them."""
 
-from __future__ import annotations
-
 import torch
 
 # torch's name, safetensors' name, and the class of a typed storage.

@@ -1,7 +1,5 @@
 """Tell a second file of the same moment, such as ``last.ckpt``, from a new save."""
 
-from __future__ import annotations
-
 import hashlib
 
 import torch

@@ -1,7 +1,5 @@
 """Whatever goes wrong in a reader leaves it as a CheckpointError that names the file."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import PurePath

@@ -1,7 +1,5 @@
 """Bytes by range. Never mmap: a mapped file that is truncated kills the process."""
 
-from __future__ import annotations
-
 import io
 import json
 import os

@@ -1,7 +1,5 @@
 """Tell a file's format from its first bytes, and read what it holds."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

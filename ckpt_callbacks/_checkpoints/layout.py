@@ -1,7 +1,5 @@
 """Which files and subfolders of a folder hold a model, judging by names alone where possible."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from contextlib import suppress

@@ -3,8 +3,6 @@
 They are never put beside the file: trainers rotate whatever they find in their own folders.
 """
 
-from __future__ import annotations
-
 import os
 import shutil
 import tempfile

@@ -1,7 +1,5 @@
 """Find the models in a file's content, and choose one."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any

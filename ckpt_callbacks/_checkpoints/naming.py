@@ -1,7 +1,5 @@
 """What the name of a key, file or folder says about its content."""
 
-from __future__ import annotations
-
 import re
 
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")

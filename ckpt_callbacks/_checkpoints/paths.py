@@ -1,7 +1,5 @@
 """Local paths and fsspec URLs, behind the same few functions."""
 
-from __future__ import annotations
-
 import os
 import re
 import stat

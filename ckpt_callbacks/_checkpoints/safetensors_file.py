@@ -3,8 +3,6 @@
 Parsed here because the library maps the file, and reads a range only a whole row at a time.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from ckpt_callbacks._checkpoints import limits

@@ -1,7 +1,5 @@
 """One model split over several files, as ``save_pretrained`` and Accelerate write it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from typing import Any

@@ -1,7 +1,5 @@
 """Which training step a checkpoint belongs to, from its name or its content."""
 
-from __future__ import annotations
-
 import os
 import re
 from typing import Any

@@ -1,7 +1,5 @@
 """Tensors that stay on disk, and give out any range of their values."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """What ``torch.save`` writes: a pickle whose tensors point into storages kept beside it."""
 
-from __future__ import annotations
-
 import io
 from dataclasses import dataclass
 from typing import Any

@@ -4,8 +4,6 @@ A ``pickle.Unpickler`` with a strict ``find_class`` is not enough. A few bytes s
 allocate gigabytes, hash a nested tuple for years, or overflow the C stack.
 """
 
-from __future__ import annotations
-
 import io
 import pickletools
 import struct

@@ -1,7 +1,5 @@
 """The ``ckpt-callbacks`` command. Commands import torch only when they run."""
 
-from __future__ import annotations
-
 import sys
 import traceback
 from typing import Annotated

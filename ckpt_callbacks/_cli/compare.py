@@ -1,7 +1,5 @@
 """``ckpt-callbacks compare``."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 import typer
@@ -9,6 +7,7 @@ import typer
 from ckpt_callbacks._cli import console
 from ckpt_callbacks._cli import options as flags
 from ckpt_callbacks._core.patterns import Patterns
+from ckpt_callbacks._outputs.terminal import report_lines
 
 
 def compare(
@@ -37,15 +36,15 @@ def compare(
         chosen = Patterns(show, "--show")
 
         from ckpt_callbacks._compare import CompareOptions, compare_sources
-        from ckpt_callbacks._outputs.terminal import report_lines
 
         with console.ProgressBar("Comparing") as progress:
             report = compare_sources(before, after, CompareOptions(**options), progress)
         chosen.require_matches([*report.tensors, *report.only_before, *report.only_after])
-        if as_json:
-            console.show_json(report.to_dict())
-        else:
-            console.show(report_lines(report, top=top, show=chosen, full=everything))
-        if html is not None:
-            console.save_page(html, report.to_html())
-    raise typer.Exit(console.exit_status(report.findings, fail_on.value))
+    is_whole = console.write_each(
+        (lambda: console.show_json(report.to_dict()))
+        if as_json
+        else lambda: console.show(report_lines(report, top=top, show=chosen, full=everything)),
+        None if html is None else lambda: console.save_page(html, report.to_html()),
+    )
+    status = console.exit_status(report.findings, fail_on.value)
+    raise typer.Exit(status if is_whole else console.BAD_INPUT)

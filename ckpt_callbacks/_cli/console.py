@@ -8,21 +8,20 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import Any, TextIO
 
 import typer
+from rich import progress
+from rich.console import Console
+from rich.text import Text
 
+from ckpt_callbacks._core.finding import FailOn, Finding
 from ckpt_callbacks._core.text import printable
 from ckpt_callbacks._errors import CheckpointError
-
-if TYPE_CHECKING:
-    from rich.progress import Progress
-    from rich.text import Text
-
-    from ckpt_callbacks._core.finding import FailOn, Finding
+from ckpt_callbacks._outputs.report import write_page
 
 FOUND, BAD_INPUT = 1, 2
 _QUIET_SECONDS = 0.5
@@ -30,8 +29,6 @@ _QUIET_SECONDS = 0.5
 
 def show(lines: Sequence[Text]) -> bool:
     """Print lines, in colour on a terminal. Returns whether anybody is still reading."""
-    from rich.console import Console
-    from rich.text import Text
 
     console = Console(soft_wrap=True, highlight=False)
     if not console.is_terminal:
@@ -98,13 +95,24 @@ def refusing_bad_input() -> Iterator[None]:
 
 
 def save_page(path: Path, page: str) -> None:
-    from ckpt_callbacks._outputs.report import write_page
 
     try:
         write_page(path, page)
     except OSError as error:
         raise OSError(f"cannot write {path}: {error.strerror}") from None
     tell(f"Wrote {path}")
+
+
+def write_each(*outputs: Callable[[], object] | None) -> bool:
+    """Returns whether all were written. One that fails does not hold the others back."""
+    is_whole = True
+    for output in filter(None, outputs):
+        try:
+            output()
+        except OSError as error:
+            tell(f"Error: {error}")
+            is_whole = False
+    return is_whole
 
 
 def exit_status(findings: Iterable[Finding], fail_on: FailOn) -> int:
@@ -117,7 +125,7 @@ class ProgressBar:
     def __init__(self, label: str) -> None:
         self._label = printable(label)
         self._started = time.monotonic()
-        self._bar: Progress | None = None
+        self._bar: progress.Progress | None = None
 
     def __call__(self, share: float) -> None:
         if self._bar is None:
@@ -138,9 +146,7 @@ class ProgressBar:
             self._bar.stop()
             self._bar = None
 
-    def _start(self, share: float) -> Progress:
-        from rich import progress
-        from rich.console import Console
+    def _start(self, share: float) -> progress.Progress:
 
         bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),

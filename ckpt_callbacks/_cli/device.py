@@ -1,17 +1,14 @@
 """``ckpt-callbacks device``."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from ckpt_callbacks._cli.console import refusing_bad_input, show_json
-
-if TYPE_CHECKING:
-    from ckpt_callbacks._core.device import DeviceReport
+from ckpt_callbacks._core.device import DeviceReport
+from ckpt_callbacks._outputs.device import side_by_side
 
 _LARGEST_REPORT_BYTES = 2**20
 
@@ -39,7 +36,6 @@ def device(
 ) -> None:
     """Describe the device, and time BF16 against FP32."""
     from ckpt_callbacks._device.check import check_device
-    from ckpt_callbacks._outputs.device import side_by_side
 
     with refusing_bad_input():
         other = None if against is None else _read_report(against)
@@ -56,7 +52,6 @@ def device(
 
 
 def _read_report(path: Path) -> DeviceReport:
-    from ckpt_callbacks._core.device import DeviceReport
 
     try:
         with path.expanduser().open("rb") as file:

@@ -1,20 +1,17 @@
 """``ckpt-callbacks history``."""
 
-from __future__ import annotations
-
 from contextlib import closing
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import typer
 
 from ckpt_callbacks._cli import console
 from ckpt_callbacks._cli import options as flags
+from ckpt_callbacks._cli.curves import Curves
 from ckpt_callbacks._errors import CheckpointError
-
-if TYPE_CHECKING:
-    from ckpt_callbacks._outputs.report import Report
+from ckpt_callbacks._outputs.html import history_html
+from ckpt_callbacks._outputs.report import Report
+from ckpt_callbacks._outputs.terminal_history import history_lines
 
 
 def history(
@@ -35,44 +32,21 @@ def history(
     """Compare every checkpoint of a run with the one before, in step order."""
     with console.refusing_bad_input():
         reports, errors = _compare_all(folder, flags.compare_options(context))
-    is_whole = not errors
-    outputs = [partial(_show, folder, reports, errors, as_json)]
-    outputs += [] if html is None else [partial(_save_page, html, reports, errors)]
-    outputs += [] if log_dir is None else [partial(_write_curves, log_dir, reports)]
-    for output in outputs:
-        try:
-            output()
-        except OSError as error:  # the other outputs are still wanted
-            console.tell(f"Error: {error}")
-            is_whole = False
-    findings = (finding for report in reports for finding in report.findings)
-    raise typer.Exit(
-        console.exit_status(findings, fail_on.value) if is_whole else console.BAD_INPUT
+
+    def show() -> None:
+        if as_json:
+            content = {"reports": [report.to_dict() for report in reports], "errors": errors}
+            console.show_json({"schema": 1, "folder": folder, **content})
+        else:
+            console.show(history_lines(folder, reports, skipped=len(errors)))
+
+    is_whole = console.write_each(
+        show,
+        None if html is None else lambda: console.save_page(html, history_html(reports, errors)),
+        None if log_dir is None else lambda: Curves(log_dir).add(*reports),
     )
-
-
-def _show(folder: str, reports: list[Report], errors: list[str], as_json: bool) -> None:
-    from ckpt_callbacks._outputs.terminal_history import history_lines
-
-    if as_json:
-        content = {"reports": [report.to_dict() for report in reports], "errors": errors}
-        console.show_json({"schema": 1, "folder": folder, **content})
-    else:
-        console.show(history_lines(folder, reports, skipped=len(errors)))
-
-
-def _save_page(path: Path, reports: list[Report], errors: list[str]) -> None:
-    from ckpt_callbacks._outputs.html import history_html
-
-    console.save_page(path, history_html(reports, errors))
-
-
-def _write_curves(log_dir: str, reports: list[Report]) -> None:
-    from ckpt_callbacks._cli.curves import Curves
-
-    curves = Curves(log_dir)
-    for report in reports:
-        curves.add(report)
+    status = console.exit_status((f for report in reports for f in report.findings), fail_on.value)
+    raise typer.Exit(status if is_whole and not errors else console.BAD_INPUT)
 
 
 def _compare_all(folder: str, options: dict[str, Any]) -> tuple[list[Report], list[str]]:

@@ -1,7 +1,5 @@
 """``ckpt-callbacks inspect``."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 import typer
@@ -9,6 +7,7 @@ import typer
 from ckpt_callbacks._cli import console
 from ckpt_callbacks._cli import options as flags
 from ckpt_callbacks._core.patterns import Patterns
+from ckpt_callbacks._outputs.terminal_contents import contents_lines
 
 
 def inspect(
@@ -29,7 +28,6 @@ def inspect(
         chosen = Patterns(show, "--show")
 
         from ckpt_callbacks._compare import CompareOptions, inspect_checkpoint
-        from ckpt_callbacks._outputs.terminal_contents import contents_lines
 
         with console.ProgressBar("Reading") as progress:
             contents = inspect_checkpoint(path, CompareOptions(**options), progress)

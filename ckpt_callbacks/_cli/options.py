@@ -1,7 +1,5 @@
 """The flags that several commands share, and their translation to ``compare()``'s options."""
 
-from __future__ import annotations
-
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any

@@ -1,7 +1,5 @@
 """``ckpt-callbacks rules``: what a finding means and how to fix it."""
 
-from __future__ import annotations
-
 import textwrap
 from typing import Annotated
 

@@ -16,12 +16,14 @@ import typer
 
 from ckpt_callbacks._cli import console
 from ckpt_callbacks._cli import options as flags
+from ckpt_callbacks._cli.curves import Curves
 from ckpt_callbacks._core.text import counted
 from ckpt_callbacks._errors import CheckpointError, Failsafe
+from ckpt_callbacks._outputs.report import Report
+from ckpt_callbacks._outputs.terminal_history import WatchLog
 
 if TYPE_CHECKING:
     from ckpt_callbacks._checkpoints import Checkpoint
-    from ckpt_callbacks._outputs.report import Report
 
 _TIMING = "Timing"
 _REST_SECONDS = 1.0
@@ -69,13 +71,7 @@ def watch(
     with console.refusing_bad_input(), _until_interrupted():
         options = flags.compare_options(context)
 
-        from ckpt_callbacks._outputs.terminal_history import WatchLog
-
-        curves, log = None, WatchLog(folder)
-        if log_dir is not None:
-            from ckpt_callbacks._cli.curves import Curves
-
-            curves = Curves(log_dir)
+        curves, log = None if log_dir is None else Curves(log_dir), WatchLog(folder)
         board, screen = Failsafe(f"{log_dir}", _warn), Failsafe("standard output", _warn)
 
         def show(report: Report) -> bool:

@@ -1,7 +1,5 @@
 """Read one checkpoint through, and judge what it shows by itself."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 
 from ckpt_callbacks._checkpoints import open_checkpoint

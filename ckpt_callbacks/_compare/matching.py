@@ -1,7 +1,5 @@
 """Pair up the tensors of two sides whose names were written by different savers."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field

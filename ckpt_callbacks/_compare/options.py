@@ -1,7 +1,5 @@
 """The options of ``compare()``, checked before anything is read."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 

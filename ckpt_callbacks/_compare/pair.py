@@ -1,7 +1,5 @@
 """``compare()``: match two sides, measure them and judge the figures."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 

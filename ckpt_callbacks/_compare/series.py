@@ -1,7 +1,5 @@
 """A run's checkpoints, each compared with the one before."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from typing import Any
 

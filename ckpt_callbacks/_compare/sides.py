@@ -1,7 +1,5 @@
 """A path, a URL, a state dict or a module as one side of a comparison."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager

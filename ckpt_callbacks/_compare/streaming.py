@@ -1,7 +1,5 @@
 """Measure tensors that may lie on disk, through a few reused buffers."""
 
-from __future__ import annotations
-
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Accelerate's saves. There is no hook for ``save`` or ``save_model``, and none after a save."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any
 

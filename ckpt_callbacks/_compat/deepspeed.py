@@ -1,7 +1,5 @@
 """Where DeepSpeed keeps a parameter's values."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, distributed
 

@@ -1,7 +1,5 @@
 """Recognise and find other libraries' objects, without importing those libraries."""
 
-from __future__ import annotations
-
 import gc
 from typing import Any
 

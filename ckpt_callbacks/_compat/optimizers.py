@@ -1,7 +1,5 @@
 """What optimizers and their gradient scalers keep inside, whichever library they are from."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

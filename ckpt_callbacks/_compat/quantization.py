@@ -1,7 +1,5 @@
 """The true size of a quantised weight that packs several values into each element."""
 
-from __future__ import annotations
-
 import math
 
 from torch import Tensor, nn

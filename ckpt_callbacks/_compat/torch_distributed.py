@@ -1,7 +1,5 @@
 """The default process group, and what DistributedDataParallel keeps equal on every rank."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from contextlib import suppress

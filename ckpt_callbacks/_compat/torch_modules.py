@@ -1,7 +1,5 @@
 """What a module holds, also inside wrappers, and forward hooks that leave no mark on it."""
 
-from __future__ import annotations
-
 import sys
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping

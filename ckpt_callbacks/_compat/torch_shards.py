@@ -1,7 +1,5 @@
 """This rank's part of a parameter, under DTensor and FSDP. Nothing here communicates."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from typing import Any
 

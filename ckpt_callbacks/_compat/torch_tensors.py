@@ -1,7 +1,5 @@
 """Tensors, and the settings of their arithmetic."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

@@ -1,7 +1,5 @@
 """The transformers Trainer."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

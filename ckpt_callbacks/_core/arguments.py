@@ -1,7 +1,5 @@
 """Checks on the values of options. Each returns the value, or names the option in its error."""
 
-from __future__ import annotations
-
 import math
 from numbers import Integral, Real
 from typing import Any, get_args

@@ -1,7 +1,5 @@
 """The result of a comparison, or of one check of a live model."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterator, KeysView, Mapping
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """A base for results that read the same as objects and as their JSON."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, KeysView, Mapping
 from dataclasses import Field

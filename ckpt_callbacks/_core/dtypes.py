@@ -1,7 +1,5 @@
 """What a dtype can hold, by its name."""
 
-from __future__ import annotations
-
 HALF_PRECISION = ("bfloat16", "float16")
 _EPSILON = {
     "bfloat16": 2.0**-7,

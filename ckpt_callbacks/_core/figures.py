@@ -1,7 +1,5 @@
 """Totals that add up across pieces, tensors and ranks, and the figures that follow from them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Findings, and their levels."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace

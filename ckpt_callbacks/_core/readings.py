@@ -1,7 +1,5 @@
 """What the probes read at a check. Each column declares how the ranks' values combine."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto

@@ -1,7 +1,5 @@
 """When a finding only repeats an earlier one."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 

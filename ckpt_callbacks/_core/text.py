@@ -1,7 +1,5 @@
 """Names and counts as they appear in messages."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 

@@ -1,7 +1,5 @@
 """The check itself: on request, and as the monitor's start-up hook."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache

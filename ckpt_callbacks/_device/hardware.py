@@ -1,7 +1,5 @@
 """What a device is, read without timing it."""
 
-from __future__ import annotations
-
 import os
 import platform
 import re

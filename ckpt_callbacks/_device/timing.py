@@ -1,7 +1,5 @@
 """One matrix product, timed in fp32 and in bf16."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import inf

@@ -1,7 +1,5 @@
 """Totals in float64, for every dtype and every value. Slow, so kept for pieces that need it."""
 
-from __future__ import annotations
-
 import math
 
 import torch

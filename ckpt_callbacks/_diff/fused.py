@@ -1,6 +1,4 @@
-"""The optional numba path for CPU tensors: when to load it, and how its work is shared out."""
-
-from __future__ import annotations
+"""The optional numba backend for CPU tensors: when to load it, and how its work is shared out."""
 
 import logging
 import threading
@@ -15,8 +13,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ckpt_callbacks._core.figures import Total, Totals
-from ckpt_callbacks._diff import quick
+from ckpt_callbacks._core.figures import Total
+from ckpt_callbacks._diff.fingerprint import FLOAT_BITS, SEGMENT, Digests, segment_keys
+from ckpt_callbacks._diff.measurement import COLUMNS, SAFE_LEAST, SAFE_MOST, TIES, Measurement
+from ckpt_callbacks._diff.pieces import Piece, grouped, segments_of
 
 Kernel = Callable[..., None]
 
@@ -25,7 +25,7 @@ _WORTH_AT_ONCE = 1 << 24
 _WORTH_OVER_TIME = 1 << 28
 _LEAST_PER_THREAD = 1 << 19
 # Both sides of a segment are still in the L2 cache when it is refreshed.
-SEGMENT = 1 << 16
+_CACHED_VALUES = 1 << 16
 _LIKE = {
     torch.float32: np.zeros(1, np.int32),
     torch.bfloat16: np.zeros(1, np.int16),
@@ -34,7 +34,7 @@ _LIKE = {
 _COLUMNS = [
     *(Total.ABS_BEFORE, Total.ABS_AFTER, Total.ABS_DELTA),
     *(Total.SQUARED_DELTA, Total.SQUARED_BEFORE, Total.DELTA_DOT_BEFORE),
-    *(Total.DIFFERENT, Total.CHANGED, quick.TIES),
+    *(Total.DIFFERENT, Total.CHANGED, TIES),
     *(Total.MAX_DELTA, Total.MAX_BEFORE, Total.MAX_AFTER),
 ]
 
@@ -68,7 +68,7 @@ def worthwhile(values: int) -> bool:
     return _values_seen >= _WORTH_OVER_TIME
 
 
-def accepts(tensor: Tensor) -> bool:
+def _accepts(tensor: Tensor) -> bool:
     """Whether the tensor's memory is exactly its values, in order, in a format the loops know."""
     return (
         tensor.is_cpu
@@ -79,34 +79,48 @@ def accepts(tensor: Tensor) -> bool:
     )
 
 
-def totals(
-    befores: Sequence[Tensor],
-    afters: Sequence[Tensor],
-    segments: NDArray[np.int64],
-    threshold: float,
-    refresh: bool,
-    threaded: bool,
-) -> Totals | None:
-    """Rows as from the float32 pass, for segments of one dtype; ``None`` without numba."""
-    like = _LIKE[afters[segments[0, 0]].dtype]
-    options = (like, np.float32(threshold), quick.TAME_LEAST, quick.TAME_MOST, bool(refresh))
-    out = np.zeros((len(segments), len(_COLUMNS)))
-    if not _run("totals", (befores, afters), segments, out, options, threaded):
-        return None
-    rows = np.zeros((len(segments), quick.COLUMNS))
-    rows[:, _COLUMNS] = out
-    return rows
+def add_totals(job: Measurement, pieces: list[Piece]) -> list[Piece]:
+    sides = job.befores, job.afters
+    by_dtype, rest = _share(sides, pieces)
+    for dtype, group in by_dtype.items():
+        segments = segments_of(group, _CACHED_VALUES)
+        options = _LIKE[dtype], np.float32(job.threshold32), SAFE_LEAST, SAFE_MOST, job.refresh
+        out, rows = np.zeros((len(segments), len(_COLUMNS))), np.zeros((len(segments), COLUMNS))
+        if _run("totals", sides, segments, out, options, job.threaded):
+            rows[:, _COLUMNS] = out
+            group = job.keep_safe(rows, segments)
+        rest += group
+    return rest
 
 
-def keyed_sums(
-    tensors: Sequence[Tensor], segments: NDArray[np.int64], keys: NDArray[np.int32], infinity: int
-) -> NDArray[np.int64] | None:
-    """A fingerprint's sums and non-finite counts, for segments of one dtype."""
-    # Words are signed, and float16 needs no widening here.
-    like = np.zeros(1, f"i{tensors[segments[0, 0]].element_size()}")
-    out = np.zeros((len(segments), 2), np.int64)
-    ran = _run("keyed_sums", (tensors,), segments, out, (like, keys, np.int32(infinity)))
-    return out if ran else None
+def add_sums(job: Digests, pieces: list[Piece]) -> list[Piece]:
+    by_dtype, rest = _share([job.tensors], pieces)
+    for dtype, group in by_dtype.items():
+        segments = segments_of(group, SEGMENT)
+        # Words are signed, and float16 needs no widening here.
+        options = np.zeros(1, f"i{dtype.itemsize}"), segment_keys(), np.int32(FLOAT_BITS[dtype][1])
+        out = np.zeros((len(segments), 2), np.int64)
+        if _run("keyed_sums", [job.tensors], segments, out, options):
+            job.keep(segments, out)
+        else:
+            rest += group
+    return rest
+
+
+def _share(
+    sides: Sequence[Sequence[Tensor]], pieces: list[Piece]
+) -> tuple[dict[Any, list[Piece]], list[Piece]]:
+    """The pieces for numba by their dtype, and the others."""
+    first, last = sides[0], sides[-1]
+
+    def common_dtype(owner: int) -> torch.dtype | None:
+        fits = _accepts(last[owner]) and (first is last or _accepts(first[owner]))
+        return last[owner].dtype if fits and first[owner].dtype == last[owner].dtype else None
+
+    by_dtype = grouped(pieces, common_dtype)
+    rest = by_dtype.pop(None, [])
+    values = sum(piece.stop for group in by_dtype.values() for piece in group)
+    return (by_dtype, rest) if worthwhile(values) else ({}, pieces)
 
 
 def _run(

@@ -6,8 +6,6 @@ The integer type of ``like`` names the format: int32 is float32, int16 bfloat16,
 
 # mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
 
-from __future__ import annotations
-
 import numpy as np
 from llvmlite import ir
 from numba import carray, njit, types
@@ -122,7 +120,7 @@ def _add_block(before, after, threshold, row):
 def totals(work, out, like, threshold, tame_least, tame_most, refresh):
     """For each row of ``work`` (two addresses and a length), fill a row of ``out``.
 
-    The columns are those of ``fused._COLUMNS``. Only tame segments are refreshed: the others still
+    The columns are those of ``fused._COLUMNS``. Only safe segments are refreshed: the others still
     have to be measured in float64.
     """
     for segment in range(len(work)):
@@ -136,12 +134,12 @@ def totals(work, out, like, threshold, tame_least, tame_most, refresh):
             max_delta = max(max_delta, found[0])
             max_before = max(max_before, found[1])
             max_after = max(max_after, found[2])
-        tame = row[8] == 0
+        safe = row[8] == 0
         for column, bits in enumerate((max_delta, max_before, max_after)):
             largest = _widen(bits)
             row[9 + column] = largest
-            tame &= largest == 0 or tame_least <= largest <= tame_most
-        if refresh and tame and max_delta:
+            safe &= largest == 0 or tame_least <= largest <= tame_most
+        if refresh and safe and max_delta:
             for index in range(length):
                 before[index] = after[index]
 

@@ -1,7 +1,5 @@
 """Any tensor as runs of plain values, so that scratch memory does not grow with its size."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain

@@ -1,7 +1,5 @@
 """Single numbers that stay on the device until a check needs them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """What every framework's ``ParamUpdateMonitor`` has in common."""
 
-from __future__ import annotations
-
 from typing import Any, NoReturn
 
 import torch

@@ -1,7 +1,5 @@
 """What an adapter tells the monitor about its framework."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 

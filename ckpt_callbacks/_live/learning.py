@@ -1,7 +1,5 @@
 """Fold each check's readings into the run's evidence. Every rank keeps the same."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """The monitor behind every adapter. It decides when each part acts."""
 
-from __future__ import annotations
-
 from ckpt_callbacks._live.framework import Framework
 from ckpt_callbacks._live.options import MonitorOptions
 from ckpt_callbacks._live.run import Run

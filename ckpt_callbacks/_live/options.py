@@ -1,7 +1,5 @@
 """The options that every adapter takes, and their validation."""
 
-from __future__ import annotations
-
 import difflib
 import math
 import os

@@ -1,7 +1,5 @@
 """Keep a run's results, and pass them on: to the sinks, the console, warnings and the error."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """The evidence of a live check, as the figures that users and sinks get."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace

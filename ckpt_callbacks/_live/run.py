@@ -1,7 +1,5 @@
 """What the parts of one monitor share, and how the run ends for all of them."""
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress

@@ -1,7 +1,5 @@
 """The sinks of a live run, and where its TensorBoard events go."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import time

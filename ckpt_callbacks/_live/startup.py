@@ -1,7 +1,5 @@
 """The start of a run: the device check, and the few lines that say what will train."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """What a monitor keeps in a checkpoint: primitives only, which weights-only loading accepts."""
 
-from __future__ import annotations
-
 import json
 import warnings
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """``source="memory"``: one check of the live weights, from probes to findings."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Device reports as a line, as Markdown and scalars, side by side, and across ranks."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import median_high

@@ -4,8 +4,6 @@
 at its first failed write.
 """
 
-from __future__ import annotations
-
 import io
 import os
 import socket

@@ -1,7 +1,5 @@
 """Scalars for a framework's loggers."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Markdown for TensorBoard's text tab, in which names stay text."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 

@@ -1,7 +1,5 @@
 """A check as users get it: one that can print itself."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """What a sink is: a place that a run's checks go to."""
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """A report as it appears in a terminal: the verdict first, then ever finer detail."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 

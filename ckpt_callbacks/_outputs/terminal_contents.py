@@ -1,7 +1,5 @@
 """One checkpoint's contents as they appear in a terminal."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from rich.filesize import decimal

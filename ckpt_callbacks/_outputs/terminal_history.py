@@ -1,7 +1,5 @@
 """A run's reports in a terminal: a line for each pair of checkpoints, and each cause once."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 

@@ -1,7 +1,5 @@
 """Lines of styled text. They are plain ASCII but for names, and a name is never cut or wrapped."""
 
-from __future__ import annotations
-
 import math
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """A run's checks lined up tensor by tensor, with one word for what each tensor did."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Every rule by name."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from typing import Any

@@ -1,7 +1,5 @@
 """Give each idle tensor its most specific cause. The rules decide when to speak, and how loudly."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum

@@ -1,7 +1,5 @@
 """The rule that accounts for what the monitor does not see."""
 
-from __future__ import annotations
-
 import textwrap
 from collections import defaultdict
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Rules that hold a run to what its user declared."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TypeVar

@@ -1,7 +1,5 @@
 """The rule behind the start-up check."""
 
-from __future__ import annotations
-
 from ckpt_callbacks._core.device import DeviceReport
 from ckpt_callbacks._rules.rule import Claims, Rule, claim
 

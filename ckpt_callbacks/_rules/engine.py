@@ -1,7 +1,5 @@
 """Run the rules on evidence: at the user's levels, and saying each cause once."""
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace

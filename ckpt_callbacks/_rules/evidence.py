@@ -1,7 +1,5 @@
 """What a live run has shown so far, as plain data. Rules read it and never change it."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field

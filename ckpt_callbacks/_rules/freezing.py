@@ -1,7 +1,5 @@
 """Rules on freezing that went too far, or not far enough."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 from ckpt_callbacks._core.model.names import owner_of

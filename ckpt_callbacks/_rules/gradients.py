@@ -1,7 +1,5 @@
 """Rules on tensors whose gradient is missing, lost or zero."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial

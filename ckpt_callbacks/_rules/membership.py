@@ -1,7 +1,5 @@
 """Rules on trainable tensors that no optimizer holds."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 
 from ckpt_callbacks._core.readings import OutsiderReading

@@ -1,7 +1,5 @@
 """The rule on updates that half precision rounds away."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from statistics import median
 

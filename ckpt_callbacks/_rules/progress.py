@@ -1,7 +1,5 @@
 """The rule on a run in which nothing learns, whatever the cause."""
 
-from __future__ import annotations
-
 from ckpt_callbacks._core.text import counted
 from ckpt_callbacks._rules.causes import Cause, cause_of, main_cause
 from ckpt_callbacks._rules.evidence import RunEvidence, TensorEvidence, names_of

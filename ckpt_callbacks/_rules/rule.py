@@ -1,7 +1,5 @@
 """What a rule is, what its functions yield, and the parts that their messages share."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator

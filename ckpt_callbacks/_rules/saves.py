@@ -1,7 +1,5 @@
 """Rules on whether a checkpoint just saved holds what the run has learned."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from ckpt_callbacks._core.text import counted, listed, printable

@@ -1,7 +1,5 @@
 """Rules on optimizers that do not step, or step with no effect."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from ckpt_callbacks._core.finding import Severity

@@ -1,7 +1,5 @@
 """The rule on tensors that stand still with no more specific cause."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 

@@ -1,7 +1,5 @@
 """Rules that users write."""
 
-from __future__ import annotations
-
 import operator
 import sys
 from collections.abc import Callable, Iterable

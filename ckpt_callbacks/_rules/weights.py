@@ -1,7 +1,5 @@
 """Rules on weights that have gone wrong."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple

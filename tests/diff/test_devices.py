@@ -9,8 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ckpt_callbacks._diff import fused
-from ckpt_callbacks._diff.fingerprint import fingerprint
-from ckpt_callbacks._diff.measure import measure
+from ckpt_callbacks._diff.measure import fingerprint, measure
 from tests.diff.reference import ALL_DTYPES, assert_right, figures_of, random_tensor
 
 pytestmark = pytest.mark.usefixtures("_torch_path")

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ckpt_callbacks._diff import fused
-from ckpt_callbacks._diff.fingerprint import SEGMENT, fingerprint
+from ckpt_callbacks._diff.fingerprint import SEGMENT
+from ckpt_callbacks._diff.measure import fingerprint
 from tests.diff.reference import ALL_DTYPES, random_tensor
 
 WORDS = {

@@ -12,7 +12,7 @@ import torch
 
 import ckpt_callbacks
 from ckpt_callbacks._diff import fused
-from ckpt_callbacks._diff.fingerprint import fingerprint
+from ckpt_callbacks._diff.measure import fingerprint
 
 pytest.importorskip("numba")
 
@@ -20,8 +20,8 @@ PRELUDE = """
 import json, os, random, sys, torch
 from ckpt_callbacks._diff import fused
 from ckpt_callbacks._core.figures import Total
-from ckpt_callbacks._diff.fingerprint import fingerprint
-from ckpt_callbacks._diff.measure import expect_work, measure
+from ckpt_callbacks._diff.fused import expect_work
+from ckpt_callbacks._diff.measure import fingerprint, measure
 
 def max_delta(size=10):
     return measure([(torch.ones(size), torch.full((size,), 3.0))])[0, Total.MAX_DELTA]

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from ckpt_callbacks._diff.fingerprint import fingerprint
-from ckpt_callbacks._diff.measure import measure
+from ckpt_callbacks._diff.measure import fingerprint, measure
 from tests.diff.reference import assert_right, measured, random_tensor
 
 

@@ -1,7 +1,5 @@
 """What kind of layer a tensor belongs to."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """Tensor names -> the rows of a heat map, for any model and any number of tensors."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Tensor names without the segments that wrappers and savers add."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """What a tensor is for: half of a LoRA pair, a statistic, an expert, a copy, a mask."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterable
 

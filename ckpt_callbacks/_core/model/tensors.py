@@ -1,7 +1,5 @@
 """What a live model's structure says of each tensor, and which tensors a pattern covers."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal

@@ -1,7 +1,5 @@
 """Wait for other ranks in the process group's key-value store, where waiting can time out."""
 
-from __future__ import annotations
-
 import json
 import time
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Combine the ranks' observations into one that every rank holds. Weights never travel."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple

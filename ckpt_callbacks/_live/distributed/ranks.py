@@ -5,8 +5,6 @@ key-value store, where waiting can time out and a rank that has left can say so.
 decides each meeting, so either all ranks go on to the collective or none does.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import time

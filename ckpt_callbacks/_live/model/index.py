@@ -1,7 +1,5 @@
 """Every tensor of the models, under the name that the user knows it by."""
 
-from __future__ import annotations
-
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """Find every tensor of the models, also those that ``parameters()`` does not list."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping

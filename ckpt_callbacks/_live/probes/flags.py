@@ -1,7 +1,5 @@
 """Which tensors train, and what the user has declared of them."""
 
-from __future__ import annotations
-
 from ckpt_callbacks._core.readings import FlagReading, UserRuleReading
 from ckpt_callbacks._live.probes.probe import Found, Occasion, Probe
 

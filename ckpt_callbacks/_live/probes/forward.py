@@ -1,7 +1,5 @@
 """Short-lived forward hooks: did a suspect's module run, with gradients on, under what autocast?"""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What each tensor's gradient was when its optimizer stepped."""
 
-from __future__ import annotations
-
 from ckpt_callbacks._core.readings import GradientReading
 from ckpt_callbacks._live.model.walk import TensorEntry
 from ckpt_callbacks._live.probes.probe import Found, Occasion, Probe

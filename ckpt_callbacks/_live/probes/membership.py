@@ -1,7 +1,5 @@
 """Which optimizer holds which tensor, directly, through master weights, or through an engine."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Set
 from typing import NamedTuple

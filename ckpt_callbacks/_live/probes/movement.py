@@ -1,7 +1,5 @@
 """Whether each tensor has moved, and by how much."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from itertools import islice
 

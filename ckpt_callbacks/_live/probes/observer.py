@@ -1,7 +1,5 @@
 """Run every probe on this rank."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Whether an optimizer holds each tensor, and at what rate it steps."""
 
-from __future__ import annotations
-
 import math
 
 from ckpt_callbacks._compat.optimizers import compensates

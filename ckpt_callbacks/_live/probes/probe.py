@@ -1,7 +1,5 @@
 """What a probe is, and the list of watched tensors that all probes share."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import ClassVar, NamedTuple
 

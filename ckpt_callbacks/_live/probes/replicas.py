@@ -1,9 +1,7 @@
 """Whether the ranks that hold a tensor whole hold the same values."""
 
-from __future__ import annotations
-
 from ckpt_callbacks._core.readings import ReplicaReading
-from ckpt_callbacks._diff.fingerprint import fingerprint
+from ckpt_callbacks._diff.measure import fingerprint
 from ckpt_callbacks._live.probes.probe import Found, Occasion, Probe
 
 _EXACT_IN_A_FLOAT = 1 << 53

@@ -1,7 +1,5 @@
 """What tensors held at the last logged check: exact copies within a budget, then fingerprints."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
@@ -11,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ckpt_callbacks._core.figures import Total, Totals, extrapolate
-from ckpt_callbacks._diff.fingerprint import Fingerprint, fingerprint
-from ckpt_callbacks._diff.measure import measure
+from ckpt_callbacks._diff.fingerprint import Fingerprint
+from ckpt_callbacks._diff.measure import fingerprint, measure
 from ckpt_callbacks._live.model.walk import TensorEntry
 
 _MIB = 1 << 20

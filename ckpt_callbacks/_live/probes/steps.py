@@ -1,7 +1,5 @@
 """How the run's steps have gone since the previous check."""
 
-from __future__ import annotations
-
 from ckpt_callbacks._core.readings import StepReading
 from ckpt_callbacks._live.probes.probe import Found, Occasion, Probe
 

@@ -1,7 +1,5 @@
 """Notice saves: those that a framework announces, and those that turn up in a folder."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field

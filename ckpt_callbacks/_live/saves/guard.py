@@ -1,7 +1,5 @@
 """Stop a non-finite model before it is saved, so that rotation spares the last good save."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -14,7 +12,7 @@ from ckpt_callbacks._checkpoints.layout import is_weights_name
 from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._core.model.roles import is_running_statistic
 from ckpt_callbacks._core.model.tensors import names_under
-from ckpt_callbacks._diff.fingerprint import fingerprint
+from ckpt_callbacks._diff.measure import fingerprint
 from ckpt_callbacks._diff.scalars import largest_magnitudes, to_floats
 from ckpt_callbacks._errors import CheckpointError
 from ckpt_callbacks._live.run import Run

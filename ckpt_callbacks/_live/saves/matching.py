@@ -1,7 +1,5 @@
 """Pair a checkpoint's tensors with the live ones, through whatever savers do to names."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping

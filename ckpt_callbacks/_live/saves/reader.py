@@ -1,7 +1,5 @@
 """Read each new save: verify it against the live model, or diff it against the one before."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The one way in to everything that concerns saves, during the run and after it."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """``source="checkpoints"``: diff each new checkpoint against the one before."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from ckpt_callbacks._checkpoints import Checkpoint, open_checkpoint

@@ -1,7 +1,5 @@
 """Check that what has learned is what a save wrote, from a few values of each tensor."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress

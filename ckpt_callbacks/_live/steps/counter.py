@@ -1,7 +1,5 @@
 """Count real steps, under accumulation, gradient scaling and any number of optimizers."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Iterator
 from enum import Enum, auto

@@ -1,7 +1,5 @@
 """Gather evidence on gradients: everyone's at the step before a check, suspects' at every step."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping

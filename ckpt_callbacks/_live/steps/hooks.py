@@ -1,7 +1,5 @@
 """Hooks on gradients and optimizers. They keep nothing alive, and no compiler records them."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable
 from functools import partial

@@ -1,7 +1,5 @@
 """What one optimizer holds, and how its learning rates have moved."""
 
-from __future__ import annotations
-
 import math
 import weakref
 from collections import Counter, defaultdict

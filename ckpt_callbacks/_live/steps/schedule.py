@@ -1,7 +1,5 @@
 """When to check: early and unlogged while bugs are likeliest, then every N steps."""
 
-from __future__ import annotations
-
 from ckpt_callbacks._live.steps.counter import StepCounter
 from ckpt_callbacks._rules.stepping import SKIPS_TO_STOP, SKIPS_TO_WARN, STALL_BATCHES
 

@@ -4,8 +4,6 @@ Neither fires an optimizer hook. The device is read only when a step is overdue,
 never waits for it.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """What the page's scripts draw, as JSON: columns of values, with figures to five digits."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Fills the templates, with the styles, scripts and data inlined."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 from collections.abc import Sequence

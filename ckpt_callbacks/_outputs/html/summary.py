@@ -1,7 +1,5 @@
 """The words at the top of a report, and its table of categories."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import groupby

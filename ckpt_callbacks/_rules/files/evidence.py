@@ -1,7 +1,5 @@
 """What the checkpoint rules know about two sets of weights."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Rules about two checkpoints whose names, shapes or dtypes differ."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 

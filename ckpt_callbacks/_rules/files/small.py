@@ -1,7 +1,5 @@
 """Rules on two checkpoints between which little has moved."""
 
-from __future__ import annotations
-
 from ckpt_callbacks._core.figures import is_reshaped
 from ckpt_callbacks._core.model.roles import is_adapter
 from ckpt_callbacks._core.text import counted, listed

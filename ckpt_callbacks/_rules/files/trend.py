@@ -1,7 +1,5 @@
 """Rules that hold a pair of checkpoints against the pairs before it."""
 
-from __future__ import annotations
-
 from collections import defaultdict, deque
 from dataclasses import replace
 from statistics import fmean, median

@@ -1,7 +1,5 @@
 """Rules on two checkpoints between which nothing has moved, or only by decay."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from ckpt_callbacks._core.figures import TensorFigures

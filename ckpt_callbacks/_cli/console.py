@@ -29,7 +29,6 @@ _QUIET_SECONDS = 0.5
 
 def show(lines: Sequence[Text]) -> bool:
     """Print lines, in colour on a terminal. Returns whether anybody is still reading."""
-
     console = Console(soft_wrap=True, highlight=False)
     if not console.is_terminal:
         return _write("".join(f"{line.plain}\n" for line in lines))
@@ -45,27 +44,24 @@ def show_json(content: Mapping[str, Any], *, one_line: bool = False) -> bool:
 def _write(text: str) -> bool:
     sys.stdout.write(text)
     sys.stdout.flush()
-    return not _Pipe.has_lost_its_reader(sys.stdout)
+    return getattr(getattr(sys.stdout, "buffer", None), "has_reader", True)
 
 
 class _Pipe(io.FileIO):
     """A reader that has had enough, such as ``head``, must not change the exit status."""
 
-    _is_broken = False
-
-    @classmethod
-    def has_lost_its_reader(cls, stream: TextIO) -> bool:
-        raw = getattr(getattr(stream, "buffer", None), "raw", None)
-        return isinstance(raw, cls) and raw._is_broken
+    has_reader = True
 
     def write(self, data: Any) -> int:
+        rest = memoryview(data)
         try:
-            return super().write(data)
+            while rest:
+                rest = rest[super().write(rest) :]
         except OSError as error:
             if error.errno not in (errno.EPIPE, errno.EINVAL):  # the second is Windows' word
                 raise
-            self._is_broken = True
-            return len(data)
+            self.has_reader = False
+        return len(data)
 
 
 def forgiving(stream: TextIO | None) -> TextIO:
@@ -77,7 +73,8 @@ def forgiving(stream: TextIO | None) -> TextIO:
     if stream.isatty():
         stream.reconfigure(errors="backslashreplace")
         return stream
-    pipe = io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False))
+    # Unbuffered: a buffer would write a line again when Ctrl-C comes just as it has gone out.
+    pipe = _Pipe(stream.fileno(), "w", closefd=False)
     return io.TextIOWrapper(pipe, stream.encoding, "backslashreplace", line_buffering=True)
 
 
@@ -95,7 +92,6 @@ def refusing_bad_input() -> Iterator[None]:
 
 
 def save_page(path: Path, page: str) -> None:
-
     try:
         write_page(path, page)
     except OSError as error:

@@ -105,11 +105,8 @@ class ParamUpdateMonitor(LoopAdapter):
         super().step(step)
 
     def _batch(self) -> BatchOutcome:
-        return (
-            BatchOutcome.UNKNOWN
-            if self._gradient_state.sync_gradients
-            else BatchOutcome.ACCUMULATED
-        )
+        may_step = self._gradient_state.sync_gradients
+        return BatchOutcome.UNKNOWN if may_step else BatchOutcome.ACCUMULATED
 
     def _loggers(self, accelerator: Accelerator) -> list[tuple[str, Log]]:
         return [(tracker.name, partial(self._log, tracker)) for tracker in accelerator.trackers]

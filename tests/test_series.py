@@ -7,7 +7,7 @@ import torch
 
 from ckpt_callbacks import CheckpointError
 from ckpt_callbacks._checkpoints import open_checkpoint
-from ckpt_callbacks._compare import Series
+from ckpt_callbacks._compare import CompareOptions, Series
 
 
 def saved(step, name="w"):
@@ -17,7 +17,7 @@ def saved(step, name="w"):
 
 
 def test_each_is_compared_with_the_baseline_even_after_its_deletion():
-    with closing(Series(min_steps=10)) as series:
+    with closing(Series(CompareOptions(), min_steps=10)) as series:
         reports = []
         for step in (0, 5, 10, 19, 25):
             reports.append(series.add(saved(step)))
@@ -28,7 +28,7 @@ def test_each_is_compared_with_the_baseline_even_after_its_deletion():
 
 @pytest.mark.parametrize(("spoilt", "survivor"), [(1, 10), (10, 1)])
 def test_it_goes_on_from_the_side_that_is_sound(spoilt, survivor):
-    with closing(Series()) as series:
+    with closing(Series(CompareOptions())) as series:
         series.add(saved(1))
         second = saved(10)
         Path(f"ckpt-step{spoilt}").write_bytes(b"overwritten")
@@ -38,7 +38,7 @@ def test_it_goes_on_from_the_side_that_is_sound(spoilt, survivor):
 
 
 def test_it_follows_a_model_whose_names_all_changed():
-    with closing(Series()) as series:
+    with closing(Series(CompareOptions())) as series:
         series.add(saved(1))
         with pytest.raises(CheckpointError, match="in common"):
             series.add(saved(2, "renamed"))
@@ -47,7 +47,7 @@ def test_it_follows_a_model_whose_names_all_changed():
 
 def test_every_checkpoint_ends_up_closed():
     checkpoints = [saved(step) for step in (0, 1, 10)]
-    with closing(Series(min_steps=5)) as series:
+    with closing(Series(CompareOptions(), min_steps=5)) as series:
         for checkpoint in checkpoints:
             series.add(checkpoint)
     for checkpoint in checkpoints:
@@ -56,7 +56,7 @@ def test_every_checkpoint_ends_up_closed():
 
 
 def test_a_baseline_that_is_written_again_is_still_compared():
-    with closing(Series()) as series:
+    with closing(Series(CompareOptions())) as series:
         series.add(saved(1))
         os.utime("ckpt-step1", (1, 1))
         saved(1).close()

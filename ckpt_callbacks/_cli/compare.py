@@ -6,7 +6,7 @@ import typer
 
 from ckpt_callbacks._cli import console
 from ckpt_callbacks._cli import options as flags
-from ckpt_callbacks._core.patterns import Patterns
+from ckpt_callbacks._core.model.patterns import Patterns
 from ckpt_callbacks._outputs.terminal import report_lines
 
 

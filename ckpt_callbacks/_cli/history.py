@@ -53,10 +53,13 @@ def _compare_all(folder: str, options: dict[str, Any]) -> tuple[list[Report], li
     """The reports, and the errors of the checkpoints that had to be skipped."""
     from ckpt_callbacks._checkpoints import open_checkpoint
     from ckpt_callbacks._checkpoints.folder import list_checkpoints
-    from ckpt_callbacks._compare import Series
+    from ckpt_callbacks._compare import CompareOptions, Series
 
     reports, errors = [], []
-    with closing(Series(**options)) as series, console.ProgressBar("Comparing") as bar:
+    with (
+        closing(Series(CompareOptions(**options))) as series,
+        console.ProgressBar("Comparing") as bar,
+    ):
         saves = list_checkpoints(folder)
         if len(saves) < 2:
             found = f"only one checkpoint, {saves[0].path}" if saves else "no checkpoint"

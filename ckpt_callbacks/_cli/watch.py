@@ -67,7 +67,7 @@ def watch(
 ) -> None:
     """Compare each checkpoint with the one before as it arrives, until Ctrl-C."""
     status = compared = 0
-    skipped: list[CheckpointError] = []
+    inbox = None
     with console.refusing_bad_input(), _until_interrupted():
         options = flags.compare_options(context)
 
@@ -79,8 +79,8 @@ def watch(
                 return console.show_json(report.to_dict(), one_line=True)
             return console.show(log.lines(report))
 
-        idle_seconds = stop_after_idle or math.inf
-        with closing(_reports(folder, options, interval, idle_seconds, skipped)) as reports:
+        inbox = Inbox(folder, options["key"], interval)
+        with closing(_reports(inbox, options, stop_after_idle or math.inf)) as reports:
             for report in reports:
                 compared += 1
                 status |= console.exit_status(report.findings, fail_on.value)
@@ -94,7 +94,7 @@ def watch(
                 if status and stop_on_finding:
                     break
     console.tell(f"Stopped after {counted(compared, 'comparison')}.")
-    raise typer.Exit(console.BAD_INPUT if skipped and not compared else status)
+    raise typer.Exit(console.BAD_INPUT if inbox and inbox.skipped and not compared else status)
 
 
 def _warn(text: str) -> None:
@@ -118,19 +118,12 @@ def _until_interrupted() -> Iterator[None]:
 
 
 def _reports(
-    folder: str,
-    options: dict[str, Any],
-    interval: float,
-    idle_seconds: float,
-    skipped: list[CheckpointError],
+    inbox: Inbox, options: dict[str, Any], idle_seconds: float
 ) -> Generator[Report, None, None]:
-    from ckpt_callbacks._compare import Series
+    from ckpt_callbacks._compare import CompareOptions, Series
 
-    with (
-        closing(Series(**options)) as series,
-        closing(Inbox(folder, options["key"], interval, skipped)) as inbox,
-    ):
-        console.tell(f"Watching {folder} for checkpoints. Ctrl-C stops.")
+    with closing(inbox), closing(Series(CompareOptions(**options))) as series:
+        console.tell(f"Watching {inbox.folder} for checkpoints. Ctrl-C stops.")
         for count, checkpoint in enumerate(inbox.checkpoints(idle_seconds)):
             if not count:
                 console.tell(f"Starting from {checkpoint.path}")
@@ -153,20 +146,13 @@ def _meanwhile(bar: console.ProgressBar, inbox: Inbox, share: float) -> None:
 class Inbox:
     """Checkpoints that have arrived, kept until their turn so that deletion loses none."""
 
-    def __init__(
-        self,
-        folder: str,
-        key: str | None,
-        interval: float,
-        skipped: list[CheckpointError] | None = None,
-    ) -> None:
+    def __init__(self, folder: str, key: str | None, interval: float) -> None:
         from ckpt_callbacks._checkpoints.folder import Arrivals
 
         if Path(folder).is_file():
             raise ValueError(f"{folder} is a file; watch takes the folder that checkpoints go to")
         self._arrivals = Arrivals(folder, key=key, rest_seconds=_REST_SECONDS)
-        self._skipped = [] if skipped is None else skipped
-        self._interval = interval
+        self.folder, self._interval, self.skipped = folder, interval, 0
         self._waiting: deque[Checkpoint] = deque()
         self._next_look = -math.inf
 
@@ -189,7 +175,7 @@ class Inbox:
 
     def skip(self, error: CheckpointError) -> None:
         console.tell(f"Skipped: {error}")
-        self._skipped.append(error.with_traceback(None))
+        self.skipped += 1
 
     def close(self) -> None:
         while self._waiting:

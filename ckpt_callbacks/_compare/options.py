@@ -5,13 +5,11 @@ from typing import Any
 
 from ckpt_callbacks._core.arguments import checked_amount
 from ckpt_callbacks._core.categories import Categories, CategorySpec
-from ckpt_callbacks._core.patterns import Pattern, Patterns
+from ckpt_callbacks._core.model.patterns import PatternList, Patterns
 from ckpt_callbacks._rules.catalog import checked_severity
 from ckpt_callbacks._rules.user import checked_rules
 
-CategoriesLike = Categories | CategorySpec
 Rules = Sequence[Callable[..., Any]] | None
-PatternsLike = Patterns | Pattern | Iterable[Pattern] | None
 
 
 class CompareOptions:
@@ -21,10 +19,10 @@ class CompareOptions:
         self,
         *,
         threshold: float = 0.0,
-        categories: CategoriesLike = None,
-        ignore: PatternsLike = None,
-        expect_update: PatternsLike = None,
-        expect_frozen: PatternsLike = None,
+        categories: CategorySpec = None,
+        ignore: PatternList | None = None,
+        expect_update: PatternList | None = None,
+        expect_frozen: PatternList | None = None,
         severity: Mapping[str, object] | None = None,
         key: str | None = None,
         rules: Rules = None,

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 from torch import nn
 
-from ckpt_callbacks._compare.options import CategoriesLike, CompareOptions, PatternsLike, Rules
+from ckpt_callbacks._compare.options import CompareOptions, Rules
 from ckpt_callbacks._compare.plan import Plan, inline
 from ckpt_callbacks._compare.sides import Side, Source, both_sides
 from ckpt_callbacks._compare.streaming import Pair, Progress, count_nans, measure_pairs
-from ckpt_callbacks._core.categories import Categories
+from ckpt_callbacks._core.categories import Categories, CategorySpec
 from ckpt_callbacks._core.figures import (
     GroupFigures,
     TensorFigures,
@@ -22,11 +22,12 @@ from ckpt_callbacks._core.figures import (
 )
 from ckpt_callbacks._core.finding import apply_severity
 from ckpt_callbacks._core.model.kinds import kinds_of
+from ckpt_callbacks._core.model.patterns import PatternList
 from ckpt_callbacks._core.text import printable
 from ckpt_callbacks._errors import warn
 from ckpt_callbacks._outputs.report import Report
 from ckpt_callbacks._rules.engine import Engine
-from ckpt_callbacks._rules.files.evidence import PairEvidence
+from ckpt_callbacks._rules.evidence.files import PairEvidence
 from ckpt_callbacks._rules.files.trend import Trend
 
 
@@ -35,10 +36,10 @@ def compare(
     after: Source,
     *,
     threshold: float = 0.0,
-    categories: CategoriesLike = None,
-    ignore: PatternsLike = None,
-    expect_update: PatternsLike = None,
-    expect_frozen: PatternsLike = None,
+    categories: CategorySpec = None,
+    ignore: PatternList | None = None,
+    expect_update: PatternList | None = None,
+    expect_frozen: PatternList | None = None,
     severity: Mapping[str, str] | None = None,
     key: str | None = None,
     rules: Rules = None,
@@ -78,16 +79,13 @@ def compare(
         key=key,
         rules=rules,
     )
-    report, engine = (
-        compare_sources(before, after, options),
-        Engine(options.severity, options.rules),
-    )
+    report = compare_sources(before, after, options)
+    engine = Engine(options.severity, options.rules)
     own, failures = engine.judge_check(report)
     engine.drop(failures, warn)
     dropped = [f"Not checked: the rule {name!r}, which raised." for name in failures]
-    return replace(
-        report, findings=engine.levelled([*report.findings, *own]), notes=report.notes + dropped
-    )
+    findings = engine.levelled(report.findings + own)
+    return replace(report, findings=findings, notes=report.notes + dropped)
 
 
 def compare_sources(

@@ -1,7 +1,6 @@
 """A run's checkpoints, each compared with the one before."""
 
 from contextlib import suppress
-from typing import Any
 
 from ckpt_callbacks._checkpoints import Checkpoint, links, open_checkpoint
 from ckpt_callbacks._checkpoints.faults import DeletedError, concerns
@@ -18,9 +17,8 @@ from ckpt_callbacks._rules.files.trend import Trend
 class Series:
     """Keeps the latest checkpoint as the baseline, so that it may be deleted meanwhile."""
 
-    def __init__(self, *, min_steps: int = 0, **compare_options: Any) -> None:
-        self._min_steps = min_steps
-        self._options = CompareOptions(**compare_options)
+    def __init__(self, options: CompareOptions, min_steps: int = 0) -> None:
+        self._options, self._min_steps = options, min_steps
         self._baseline: Checkpoint | None = None
         self._spare: Checkpoint | None = None  # a later one, where the baseline cannot be kept
         self._trend = Trend()

@@ -9,7 +9,6 @@ from ckpt_callbacks._compat.torch_shards import Shard, plain_values
 class _Zero(Shard):
     """DeepSpeed ZeRO 1 and 2, and its bf16 optimizer: a fragment of the fp32 master weights."""
 
-    __slots__ = ()
     is_sharded = True
     reports_arrival = False
     under_engine = True
@@ -30,7 +29,6 @@ class _Zero(Shard):
 class _Partition(Shard):
     """DeepSpeed ZeRO 3, for a parameter that is frozen or that its optimizer was not given."""
 
-    __slots__ = ()
     is_sharded = True
 
     @property
@@ -51,7 +49,6 @@ class _Partition(Shard):
 class _Zero3(_Partition):
     """DeepSpeed ZeRO 3: a partition of the fp32 master weights."""
 
-    __slots__ = ("_start", "_sub_group")
     reports_arrival = False
     under_engine = True
 

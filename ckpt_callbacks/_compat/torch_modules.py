@@ -14,10 +14,7 @@ from ckpt_callbacks._core.model.names import WRAPPED_ATTRIBUTES
 
 
 def _wrapped_attribute(cls: type) -> str | None:
-    return next(
-        (WRAPPED_ATTRIBUTES[b.__name__] for b in cls.__mro__ if b.__name__ in WRAPPED_ATTRIBUTES),
-        None,
-    )
+    return next(filter(None, (WRAPPED_ATTRIBUTES.get(base.__name__) for base in cls.__mro__)), None)
 
 
 def _unwrap(module: nn.Module) -> tuple[nn.Module, list[str]]:

@@ -55,7 +55,6 @@ class Shard:
 class _Distributed(Shard):
     """FSDP2 and tensor parallelism."""
 
-    __slots__ = ()
     is_sharded = True
 
     def values(self) -> Tensor | None:
@@ -69,7 +68,6 @@ class _Distributed(Shard):
 class Released(Shard):
     """What is left of a shard once the monitor has let go of the model."""
 
-    __slots__ = ("is_sharded", "under_engine")
     _NO_VALUES = torch.empty(0, device="meta")
 
     def __init__(self, shard: Shard) -> None:
@@ -112,7 +110,6 @@ def _wrapped(tensor: Any) -> Tensor | None:
 class _Flat(Shard):
     """One original parameter's slice of an FSDP1 flat parameter."""
 
-    __slots__ = ("_flat", "_index")
     is_sharded = True
     reports_arrival = False
 

@@ -1,12 +1,10 @@
 """The categories that figures are grouped by."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterable, Mapping
 
 from ckpt_callbacks._core.model.kinds import KINDS
-from ckpt_callbacks._core.patterns import PatternList, Patterns
+from ckpt_callbacks._core.model.patterns import PatternList, Patterns
 
 CategorySpec = str | Mapping[str, PatternList] | None
 PRESETS = ("kind", "modules", "framepack")
@@ -22,10 +20,9 @@ _FRAMEPACK_CRITICAL = ("moe", "cam_encoder", "projector", "clean_x_embedder")
 class Categories:
     """The ``categories`` option: by kind, a preset, or the user's own ordered patterns."""
 
-    def __init__(self, spec: Categories | CategorySpec) -> None:
-        self._spec: str | dict[str, Patterns] = (
-            spec._spec if isinstance(spec, Categories) else _checked(spec)
-        )
+    def __init__(self, spec: CategorySpec) -> None:
+        self.given, self._spec = spec, _checked(spec)
+        self._matched: dict[str, str] = {}
         self.critical: tuple[str, ...] = _FRAMEPACK_CRITICAL if self._spec == "framepack" else ()
         if self._spec == "framepack":
             self._patterns = {
@@ -42,7 +39,10 @@ class Categories:
             top, dot, _ = name.partition(".")
             # "all" stands for the whole model in tags.
             return "other" if not (top and dot) else "all_" if top == "all" else top
-        return next((key for key, group in self._patterns.items() if group.matches(name)), "other")
+        if name not in self._matched:  # a live run asks again at every check
+            matching = (key for key, group in self._patterns.items() if group.matches(name))
+            self._matched[name] = next(matching, "other")
+        return self._matched[name]
 
     def critical_names(self, names: Collection[str]) -> dict[str, list[str]]:
         """The tensors of each component that the preset calls critical."""

@@ -1,7 +1,7 @@
 """The result of a comparison, or of one check of a live model."""
 
 import copy
-from collections.abc import Iterator, KeysView, Mapping
+from collections.abc import KeysView, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,7 +10,6 @@ from ckpt_callbacks._core.figures import GroupFigures, TensorFigures
 from ckpt_callbacks._core.finding import Finding
 
 _Check = TypeVar("_Check", bound="Check")
-_Value = TypeVar("_Value")
 
 
 class ParameterState(NamedTuple):
@@ -49,23 +48,16 @@ class Check(DictLike):
         return {key: None for key in self.__dataclass_fields__ if key != "parameters"}.keys()
 
 
-class _ReadOnly(Mapping[str, _Value]):
-    """Unlike ``MappingProxyType``, it can be copied and pickled."""
+class _ReadOnly(dict[str, Any]):
+    """Unlike ``MappingProxyType``, it can be copied and pickled. The copy is a plain dict."""
 
-    def __init__(self, items: Mapping[str, _Value]) -> None:
-        self._items = items
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError("A check is read-only. Copy this part of it with dict().")
 
-    def __getitem__(self, key: str) -> _Value:
-        return self._items[key]
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._items)
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    def __repr__(self) -> str:
-        return repr(self._items)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
 def read_only(check: _Check) -> _Check:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,6 +43,11 @@ _BEFORE_SIDE = [Total.NONFINITE_BEFORE, Total.FINITE_BEFORE, Total.ABS_BEFORE, T
 _AFTER_SIDE = [Total.NONFINITE_AFTER, Total.FINITE_AFTER, Total.ABS_AFTER, Total.MAX_AFTER]
 # Below this a float64 sum of squares has lost its digits to underflow.
 _LEAST_SQUARES = 1e-300
+
+
+class Fingerprint(NamedTuple):
+    digest: int
+    nonfinite: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,23 +126,17 @@ def reshaped(before_row: Totals, after_row: Totals) -> Totals:
 
 
 def extrapolate(
-    sample_row: Totals,
-    values: int,
-    *,
-    changed: bool,
-    nonfinite_before: int,
-    nonfinite_after: int,
-    threshold: float,
+    sample: Totals, values: int, before: Fingerprint, after: Fingerprint, threshold: float
 ) -> Totals:
     """Scale a sample's row to a whole tensor, and put in what its fingerprints prove."""
-    row = np.array(sample_row, dtype=np.float64)
+    row, changed = np.array(sample, dtype=np.float64), before != after
     if row[Total.VALUES]:
         row[SUMS] *= values / row[Total.VALUES]
     row[Total.VALUES] = values
-    row[Total.NONFINITE_BEFORE] = nonfinite_before
-    row[Total.NONFINITE_AFTER] = nonfinite_after
+    row[Total.NONFINITE_BEFORE] = before.nonfinite
+    row[Total.NONFINITE_AFTER] = after.nonfinite
     # A value that became or stopped being finite has changed at any threshold.
-    proven = abs(nonfinite_after - nonfinite_before)
+    proven = abs(after.nonfinite - before.nonfinite)
     row[Total.CHANGED] = max(row[Total.CHANGED], proven, changed and threshold == 0)
     row[Total.DIFFERENT] = max(row[Total.DIFFERENT], proven, changed)
     return row

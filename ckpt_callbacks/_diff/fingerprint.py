@@ -7,12 +7,13 @@ the same on every device. As in the figures, -0.0 equals 0.0 and all NaNs are al
 """
 
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from ckpt_callbacks._core.figures import Fingerprint
 
 SEGMENT = 1 << 15  # divides every chunk size
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -23,11 +24,6 @@ FLOAT_BITS = {
     torch.float32: (torch.int32, 0x7F80 << 16),
     torch.float64: (torch.int64, 0x7FF0 << 48),
 }
-
-
-class Fingerprint(NamedTuple):
-    digest: int
-    nonfinite: int
 
 
 class Digests:

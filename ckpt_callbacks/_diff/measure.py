@@ -5,9 +5,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from ckpt_callbacks._core.figures import Totals
+from ckpt_callbacks._core.figures import Fingerprint, Totals
 from ckpt_callbacks._diff import eager, fused
-from ckpt_callbacks._diff.fingerprint import Digests, Fingerprint
+from ckpt_callbacks._diff.fingerprint import Digests
 from ckpt_callbacks._diff.measurement import Measurement
 from ckpt_callbacks._diff.pieces import Piece, readable, undisturbed, whole_pieces
 

@@ -46,12 +46,7 @@ class NotForTransformers:
     on_train_begin = on_init_end  # the first event after add_callback()
 
 
-class NotForFabric:
-    def on_after_setup(self, *args: Any, **kwargs: Any) -> NoReturn:
-        _wrong_import("torch", "Fabric's callbacks: create one after setup(), and call its step()")
-
-
-class Adapter(NotForFabric):
+class Adapter:
     """Takes the options, starts a ``Monitor`` for each run, and shows its results."""
 
     __init__ = taking_options(MonitorOptions)
@@ -81,6 +76,9 @@ class Adapter(NotForFabric):
                 "check_save() needs a monitor that has watched a run in this process"
             )
         self._monitor.saves.check_path(as_text(path))
+
+    def on_after_setup(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _wrong_import("torch", "Fabric's callbacks: create one after setup(), and call its step()")
 
     def _require_saves(self, framework_saves: bool) -> None:
         options = self._options

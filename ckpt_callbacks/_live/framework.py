@@ -78,11 +78,7 @@ def named_models(model: Models | None) -> dict[str, nn.Module]:
 
 
 def listed_optimizers(optimizer: Optimizers) -> list[Optimizer]:
-    if optimizer is None:
-        return []
-    if isinstance(optimizer, Mapping):
-        return [innermost(value) for value in optimizer.values()]
-    return [
-        innermost(value)
-        for value in (optimizer if isinstance(optimizer, list | tuple) else [optimizer])
-    ]
+    if isinstance(optimizer, Mapping | list | tuple):
+        several = optimizer.values() if isinstance(optimizer, Mapping) else optimizer
+        return list(map(innermost, several))
+    return [] if optimizer is None else [innermost(optimizer)]

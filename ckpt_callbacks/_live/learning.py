@@ -1,7 +1,7 @@
 """Fold each check's readings into the run's evidence. Every rank keeps the same."""
 
 import math
-from collections.abc import Iterable
+from dataclasses import replace
 
 from ckpt_callbacks._core.figures import Total
 from ckpt_callbacks._core.model.tensors import TensorInfo, expected_names
@@ -16,14 +16,8 @@ from ckpt_callbacks._core.readings import (
     StepReading,
 )
 from ckpt_callbacks._live.options import MonitorOptions
-from ckpt_callbacks._rules.evidence import (
-    GRACE_STEPS,
-    Gradient,
-    RunEvidence,
-    TensorEvidence,
-    Tensors,
-    names_of,
-)
+from ckpt_callbacks._rules.evidence.causes import GRACE_STEPS
+from ckpt_callbacks._rules.evidence.live import Gradient, RunEvidence, TensorEvidence, Tensors
 
 _ABSENT = (Gradient.NONE, Gradient.DISCARDED, Gradient.ZERO)
 
@@ -32,50 +26,48 @@ class LearningTracker:
     """Knows which tensors learn, which have, and for how long the others have been idle."""
 
     def __init__(self, options: MonitorOptions, *, managed: bool, first_step: int) -> None:
-        self._options, self._managed = options, managed
-        self.tensors: dict[str, TensorEvidence] = {}
+        self._options = options
+        self.evidence = RunEvidence(
+            tensors={},
+            patience=options.patience_steps,
+            every_n_steps=options.every_n_steps,
+            managed=managed,
+        )
         self.infos: tuple[TensorInfo, ...] = ()  # of all ranks, ignored ones included
         self.learned_in_window: set[str] = set()  # moved with a gradient since the logged check
         self.restart(first_step, resumed=first_step > 0)
         self._learners: set[str] = set()  # the tensors that show that training has an effect
-        self._age = self._last_step = self._last_age = 0  # the last two at the previous check
         self._opening = self._toggles = False
         self._expected: dict[str, list[str]] = {}
         self._critical: dict[str, list[str]] = {}
 
-    @property
-    def has_ever_learned(self) -> bool:
-        return bool(self._learners) or self._resumed
-
     def learned(self) -> list[str]:
-        return [tensor.name for tensor in self.tensors.values() if tensor.has_learned]
+        return [tensor.name for tensor in self.evidence.tensors.values() if tensor.has_learned]
 
     def restart(self, step: int, *, resumed: bool) -> None:
-        self.window_start, self._resumed = step, resumed
+        self.window_start, self.evidence = step, replace(self.evidence, resumed=resumed)
 
     def begin_window(self, step: int) -> None:
         self.window_start, self.learned_in_window = step, set()
 
-    def update(
-        self, observation: Observation, *, step: int, final: bool, progress: float | None
-    ) -> RunEvidence:
-        steps, earlier, self.tensors = observation.run[StepReading], self.tensors, {}
-        self._age += steps.new
+    def update(self, seen: Observation, step: int, final: bool, progress: float | None) -> None:
+        steps, earlier = seen.run[StepReading], self.evidence
+        age = earlier.age + steps.new
         self._opening &= not steps.new
-        has_begun = self._age > 0 or steps.stalled_batches >= self._options.patience_steps
+        has_begun = age > 0 or steps.stalled_batches >= earlier.patience
+        tensors: dict[str, TensorEvidence] = {}
         dead = []
-        for info, readings in zip(observation.infos, observation.tensors, strict=True):
+        for info, readings in zip(seen.infos, seen.tensors, strict=True):
             flags, movement = readings[FlagReading], readings[MovementReading]
             if flags.ignored:
                 continue
-            tensor = earlier.get(info.name)
-            if tensor is None or tensor.trainable != flags.trainable:
-                tensor = self._afresh(info, flags.trainable, tensor, step)
-            elif movement.new and not movement.unread:
-                tensor = self._afresh(info, flags.trainable, None, step)
+            tensor = earlier.tensors.get(info.name)
+            was = flags.trainable if tensor is None else tensor.trainable
+            if tensor is None or was != flags.trainable or (movement.new and not movement.unread):
+                tensor = self._afresh(info, flags.trainable, was, step)
             elif flags.fingerprinted:
                 self._advance_frozen(tensor, movement.moved, steps.new)
-            self.tensors[info.name], tensor.info, tensor.readings = tensor, info, readings
+            tensors[info.name], tensor.info, tensor.readings = tensor, info, readings
             tensor.unread_checks = tensor.unread_checks + has_begun if movement.unread else 0
             if (gradient := readings[GradientReading]).steps_seen:
                 leftover = gradient.leftover_steps
@@ -86,46 +78,39 @@ class LearningTracker:
                 self._advance(tensor, steps.new)
                 if totals[Total.VALUES] and not totals[Total.FINITE_AFTER]:
                     dead.append(tensor)
-        _note_dead_model(self.tensors.values(), dead)
-        self._note_learners(steps.has_optimizer)
-        self._last_step, self._last_age = step, self._age
-        if observation.infos is not self.infos:
-            self.infos, parameters = (
-                observation.infos,
-                [i.name for i in observation.infos if not i.is_buffer],
-            )
-            self._expected = expected_names(self._options.expect_update, self.infos)
-            self._critical = self._options.categories.critical_names(parameters)
-        return RunEvidence(
-            tensors=self.tensors,
-            readings=observation.run,
+        trainable = [tensor for tensor in tensors.values() if tensor.trainable]
+        # After a resume from a NaN checkpoint no NaN is new, but most tensors hold nothing else.
+        for tensor in dead if 2 * len(dead) > len(trainable) else ():
+            tensor.nonfinite = tensor.info.values
+        self._note_learners(trainable, steps.has_optimizer)
+        if seen.infos is not self.infos:
+            self.infos, options = seen.infos, self._options
+            parameters = [info.name for info in seen.infos if not info.is_buffer]
+            self._expected = expected_names(options.expect_update, seen.infos)
+            self._critical = options.categories.critical_names(parameters)
+        self.evidence = replace(
+            earlier,
+            tensors=tensors,
+            readings=seen.run,
             step=step,
-            age=self._age,
-            patience=self._options.patience_steps,
-            every_n_steps=self._options.every_n_steps,
+            age=age,
             final=final,
-            resumed=self._resumed,
             has_learned=bool(self._learners),
             opening=self._opening,
             progress=progress,
             toggles=self._toggles,
-            managed=self._managed,
-            expect_update=self._named(self._expected),
-            critical=self._named(self._critical),
+            expect_update=_named(self._expected, tensors),
+            critical=_named(self._critical, tensors),
         )
 
-    def _afresh(
-        self, info: TensorInfo, trainable: bool, flipped: TensorEvidence | None, step: int
-    ) -> TensorEvidence:
-        """For a tensor that is new, or that was ``flipped`` until its flag changed."""
-        has_learned = info.name in self._learners
-        tensor = TensorEvidence(
-            info, trainable=trainable, has_learned=has_learned and not trainable
-        )
-        if flipped is not None and has_learned:
-            self._toggles |= trainable
-            if self._last_age >= GRACE_STEPS and not trainable:
-                tensor.frozen_between = self._last_step, step
+    def _afresh(self, info: TensorInfo, trainable: bool, was: bool, step: int) -> TensorEvidence:
+        """For a tensor that is new, or whose flag is no longer what it ``was``."""
+        tensor = TensorEvidence(info, trainable=trainable)
+        if info.name in self._learners:
+            tensor.has_learned = not trainable
+            self._toggles |= trainable and not was
+            if was and not trainable and self.evidence.age >= GRACE_STEPS:
+                tensor.frozen_between = self.evidence.step, step
         return tensor
 
     def _advance_frozen(self, tensor: TensorEvidence, moved: bool, new_steps: int) -> None:
@@ -141,10 +126,8 @@ class LearningTracker:
             return
         before, own_steps = tensor.gradient, tensor.optimizer.new_steps
         if seen.steps_seen:
-            tensor.gradient, tensor.gradient_size = (
-                _gradient(before, seen, movement.moved),
-                seen.size,
-            )
+            tensor.gradient = _gradient(before, seen, movement.moved)
+            tensor.gradient_size = seen.size
             tensor.update_per_rate = tensor.optimizer.update_per_rate
         opened = before is Gradient.ZERO and tensor.gradient is Gradient.PRESENT
         self._opening |= opened and not tensor.has_learned
@@ -155,10 +138,10 @@ class LearningTracker:
         tensor.forward = max(tensor.forward, tensor.readings[ForwardReading].forward)
         if seen.size < math.inf:
             tensor.highest_gradient = max(tensor.highest_gradient, seen.size)
-        if movement.reverted and self._age <= GRACE_STEPS:
+        if movement.reverted and self.evidence.age + new_steps <= GRACE_STEPS:
             tensor.has_learned = False
             self._learners.discard(tensor.name)
-            tensor.idle_steps = tensor.waited_steps = self._age - new_steps
+            tensor.idle_steps = tensor.waited_steps = self.evidence.age
         if tensor.learning:
             tensor.has_learned, tensor.forward = True, Forward.UNKNOWN
             if tensor.gradient is not Gradient.NONE:
@@ -174,30 +157,18 @@ class LearningTracker:
         tensor.idle_steps += own_steps
         tensor.waited_steps += new_steps
 
-    def _note_learners(self, has_optimizer: bool) -> None:
+    def _note_learners(self, trainable: Tensors, has_optimizer: bool) -> None:
         """An averaged copy or a renormalised embedding moves too, and is no sign of training."""
-        trainable = [tensor for tensor in self.tensors.values() if tensor.trainable]
         moving = [tensor for tensor in trainable if tensor.learning]
-        if has_optimizer and 2 * len(moving) <= len(trainable):
-            moving = [
-                t
-                for t in moving
-                if (t.own_steps if t.optimizer.held else t.gradient is not Gradient.NONE)
-            ]
-        self._learners.update(names_of(moving))
-
-    def _named(self, groups: dict[str, list[str]]) -> dict[str, Tensors]:
-        return {
-            label: [self.tensors[name] for name in names if name in self.tensors]
-            for label, names in groups.items()
-        }
+        is_general = not has_optimizer or 2 * len(moving) > len(trainable)
+        for tensor in moving:
+            has_gradient = tensor.gradient is not Gradient.NONE
+            if is_general or (tensor.own_steps if tensor.optimizer.held else has_gradient):
+                self._learners.add(tensor.name)
 
 
-def _note_dead_model(tensors: Iterable[TensorEvidence], dead: list[TensorEvidence]) -> None:
-    """After a resume from a NaN checkpoint no NaN is new. ``dead`` tensors hold nothing else."""
-    if dead and 2 * len(dead) > sum(tensor.trainable for tensor in tensors):
-        for tensor in dead:
-            tensor.nonfinite = tensor.info.values
+def _named(groups: dict[str, list[str]], tensors: dict[str, TensorEvidence]) -> dict[str, Tensors]:
+    return {label: [tensors[n] for n in names if n in tensors] for label, names in groups.items()}
 
 
 def _measure(tensor: TensorEvidence, totals: list[float]) -> None:

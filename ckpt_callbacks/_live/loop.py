@@ -6,7 +6,6 @@ import operator
 import sys
 import warnings
 from collections.abc import Mapping
-from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from ckpt_callbacks._errors import ParamUpdateWarning
@@ -73,9 +72,8 @@ class LoopAdapter(Adapter, NotForLightning, NotForTransformers):
 
     def state_dict(self) -> dict[str, Any]:
         """The step count and the findings, as primitives to save with a checkpoint."""
-        return (
-            self._monitor.run.state() if self._monitor else SavedState(findings=self.findings)
-        ).to_dict()
+        state = self._monitor.run.state() if self._monitor else SavedState(findings=self.findings)
+        return state.to_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if self._monitor is not None:
@@ -84,12 +82,7 @@ class LoopAdapter(Adapter, NotForLightning, NotForTransformers):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        error_type: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, error_type: object, error: object, traceback: object) -> None:
         if error is not None:
             self._abort()
         self.close()

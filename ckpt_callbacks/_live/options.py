@@ -13,7 +13,7 @@ from ckpt_callbacks._compare.options import CompareOptions, Rules
 from ckpt_callbacks._core.arguments import checked_amount, checked_choice, checked_count
 from ckpt_callbacks._core.categories import CategorySpec
 from ckpt_callbacks._core.finding import FailOn, Override
-from ckpt_callbacks._core.patterns import PatternList
+from ckpt_callbacks._core.model.patterns import PatternList
 from ckpt_callbacks._outputs.report import Report
 
 WeightSource = Literal["memory", "checkpoints"]

@@ -41,9 +41,9 @@ class Publisher:
 
     def open(self, logging: Logging) -> str | None:
         """Returns the folder of the TensorBoard events, if this rank writes any."""
-        sinks, folder = (
-            open_sinks(logging, self._options, self.note) if self._is_main else ([], None)
-        )
+        if not self._is_main:
+            return None
+        sinks, folder = open_sinks(logging, self._options, self.note)
         self._sinks = {sink: Failsafe(sink.name) for sink in sinks}
         return folder
 

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 
@@ -25,76 +24,70 @@ from ckpt_callbacks._core.readings import (
 from ckpt_callbacks._core.text import counted
 from ckpt_callbacks._live.learning import LearningTracker
 from ckpt_callbacks._outputs.report import Report
-from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence
+from ckpt_callbacks._rules.evidence.live import Gradient, RunEvidence, TensorEvidence
 
 _FROZEN = ParameterState()
 
 
-class Reporter:
+def live_report(learning: LearningTracker, categories: Categories) -> Report:
     """Figures cover trainable tensors, so that a frozen base does not drown its adapters."""
-
-    def __init__(self, categories: Categories) -> None:
-        self._categories, self._category_of = categories, cache(categories.of)
-
-    def report(self, run: RunEvidence, learning: LearningTracker) -> Report:
-        learned = learning.learned_in_window
-        tensors: dict[str, TensorFigures] = {}
-        parameters: dict[str, ParameterState] = {}
-        members: dict[str, dict[str, Totals]] = defaultdict(dict)
-        all_values: Counter[str] = Counter()
-        trainable_values: Counter[str] = Counter()
-        for name, tensor in run.tensors.items():
-            info, movement = tensor.info, tensor.readings[MovementReading]
-            if info.is_buffer or (info.unregistered and not tensor.trainable):
-                continue
-            category = self._category_of(name, info.kind)
-            all_values[category] += info.values
-            trainable_values[category] += info.values if tensor.trainable else 0
-            if movement.measured and not movement.unread:
-                totals = members[category][name] = members["all"][name] = tensor.readings[
-                    DeltaReading
-                ].totals
-                tensors[name] = tensor_figures(
-                    totals,
-                    shape=info.shape,
-                    dtype=info.dtype,
-                    category=category,
-                    kind=info.kind,
-                    exact=not movement.estimated,
-                )
-            is_learning = name in learned and name in tensors and tensors[name].changed
-            parameters[name] = _state(tensor, is_learning) if tensor.trainable else _FROZEN
-
-        def group(category: str, trainable: int, total: int) -> GroupFigures:
-            rows = members[category]
-            learners = sum(parameters[name].learning for name in rows)
-            return replace(
-                group_figures(np.array(list(rows.values())), [tensors[name] for name in rows]),
-                trainable_fraction=trainable / total if total else 0.0,
-                learning_fraction=learners / len(rows) if rows else 0.0,
+    run, learned = learning.evidence, learning.learned_in_window
+    tensors: dict[str, TensorFigures] = {}
+    parameters: dict[str, ParameterState] = {}
+    members: dict[str, dict[str, Totals]] = defaultdict(dict)
+    all_values: Counter[str] = Counter()
+    trainable_values: Counter[str] = Counter()
+    for name, tensor in run.tensors.items():
+        info, movement = tensor.info, tensor.readings[MovementReading]
+        if info.is_buffer or (info.unregistered and not tensor.trainable):
+            continue
+        category = categories.of(name, info.kind)
+        all_values[category] += info.values
+        trainable_values[category] += info.values if tensor.trainable else 0
+        if movement.measured and not movement.unread:
+            totals = tensor.readings[DeltaReading].totals
+            members[category][name] = members["all"][name] = totals
+            tensors[name] = tensor_figures(
+                totals,
+                shape=info.shape,
+                dtype=info.dtype,
+                category=category,
+                kind=info.kind,
+                exact=not movement.estimated,
             )
+        is_learning = name in learned and name in tensors and tensors[name].changed
+        parameters[name] = _state(tensor, is_learning) if tensor.trainable else _FROZEN
 
-        # A trainable category with nothing measured is left out, so as not to look frozen.
-        shown = [name for name in all_values if members[name] or not trainable_values[name]]
-        return Report(
-            summary=group("all", trainable_values.total(), all_values.total()),
-            categories={
-                name: group(name, trainable_values[name], all_values[name])
-                for name in self._categories.order(shown)
-            },
-            tensors=tensors,
-            components={
-                label: any(tensor.name in learned for tensor in under)
-                for label, under in {**run.critical, **run.expect_update}.items()
-                if under
-            },
-            before="snapshot",
-            after="live weights",
-            step_before=learning.window_start,
-            step=run.step,
-            notes=list(_limits(run)),
-            parameters=parameters,
+    def group(category: str, trainable: int, total: int) -> GroupFigures:
+        rows = members[category]
+        learners = sum(parameters[name].learning for name in rows)
+        return replace(
+            group_figures(np.array(list(rows.values())), [tensors[name] for name in rows]),
+            trainable_fraction=trainable / total if total else 0.0,
+            learning_fraction=learners / len(rows) if rows else 0.0,
         )
+
+    # A trainable category with nothing measured is left out, so as not to look frozen.
+    shown = [name for name in all_values if members[name] or not trainable_values[name]]
+    return Report(
+        summary=group("all", trainable_values.total(), all_values.total()),
+        categories={
+            name: group(name, trainable_values[name], all_values[name])
+            for name in categories.order(shown)
+        },
+        tensors=tensors,
+        components={
+            label: any(tensor.name in learned for tensor in under)
+            for label, under in {**run.critical, **run.expect_update}.items()
+            if under
+        },
+        before="snapshot",
+        after="live weights",
+        step_before=learning.window_start,
+        step=run.step,
+        notes=list(_limits(run)),
+        parameters=parameters,
+    )
 
 
 def _state(tensor: TensorEvidence, is_learning: bool) -> ParameterState:
@@ -107,9 +100,8 @@ def _state(tensor: TensorEvidence, is_learning: bool) -> ParameterState:
 def _limits(run: RunEvidence) -> Iterator[str]:
     """What this check could not see, or saw only in part."""
     if count := sum(tensor.readings[MovementReading].estimated for tensor in run.trainable):
-        reason = (
-            "memory ran out" if run.readings[MemoryReading].ran_out else "memory_budget is spent"
-        )
+        ran_out = run.readings[MemoryReading].ran_out
+        reason = "memory ran out" if ran_out else "memory_budget is spent"
         yield (
             f"Magnitudes are estimates for {counted(count, 'tensor')}, since {reason}. "
             "Whether a tensor changed is still exact."

@@ -3,9 +3,11 @@
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 import torch
 
+from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._errors import ParamUpdateError, ParamUpdateWarning
 from ckpt_callbacks._live.distributed.ranks import RankFault, Ranks
 from ckpt_callbacks._live.framework import Framework
@@ -16,6 +18,7 @@ from ckpt_callbacks._live.publisher import Publisher
 from ckpt_callbacks._live.state import SavedState
 from ckpt_callbacks._live.steps.counter import StepCounter
 from ckpt_callbacks._live.steps.schedule import Schedule
+from ckpt_callbacks._outputs.report import Report
 from ckpt_callbacks._rules.engine import Engine
 
 
@@ -38,8 +41,13 @@ class Run:
     def meet(self) -> bool:
         return self.ranks.meet(self.index.replicas.uneven)
 
+    def judge_check(self, check: Report) -> tuple[list[Finding], dict[str, str]]:
+        """By the user's rules, which also see what has been found before."""
+        return self.engine.judge_check(replace(check, findings=self.publisher.results.findings))
+
     def state(self) -> SavedState:
-        has_learned = self.options.source != "memory" or self.learning.has_ever_learned
+        evidence = self.learning.evidence
+        has_learned = self.options.source != "memory" or evidence.has_learned or evidence.resumed
         return SavedState(self.schedule.step, has_learned, list(self.publisher.results.findings))
 
     def restore(self, state: SavedState | None) -> None:

@@ -13,6 +13,7 @@ from ckpt_callbacks._device.check import startup_check
 from ckpt_callbacks._live.probes.forward import ForwardHooks
 from ckpt_callbacks._live.run import Run
 from ckpt_callbacks._outputs.device import device_line, odd_ranks
+from ckpt_callbacks._rules.evidence.live import names_of
 
 
 class DeviceCheck:
@@ -49,7 +50,7 @@ def require_matches(run: Run) -> None:
 
 def _tensors(run: Run) -> list[tuple[TensorInfo, bool]]:
     """With whether each is trainable. Those of all ranks, where they have been shared."""
-    trainable = {tensor.name for tensor in run.learning.tensors.values() if tensor.trainable}
+    trainable = set(names_of(run.learning.evidence.trainable))
     shared = [(info, info.name in trainable) for info in run.learning.infos]
     return shared or [(e.info, e.shard.tensor.requires_grad) for e in run.index.entries.values()]
 

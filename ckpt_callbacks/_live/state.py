@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
+from ckpt_callbacks._core.dictlike import DictLike
 from ckpt_callbacks._core.finding import Finding, Severity
 from ckpt_callbacks._errors import Failsafe, ParamUpdateWarning
 
@@ -17,28 +18,18 @@ _FILE = "param_update_monitor.json"
 
 
 @dataclass(frozen=True)
-class SavedState:
+class SavedState(DictLike):
     step: int = 0
     has_learned: bool = False
     findings: list[Finding] = field(default_factory=list)
-
-    def to_dict(self) -> dict[str, Any]:
-        findings = [finding.to_dict() for finding in self.findings]
-        return {
-            "version": VERSION,
-            "step": self.step,
-            "has_learned": self.has_learned,
-            "findings": findings,
-        }
+    version: int = VERSION
 
 
 def read_state(stored: Mapping[str, Any]) -> SavedState | None:
     """None, with a warning, for state that cannot be read: that is no reason to stop a resume."""
     try:
-        if stored["version"] != VERSION:
-            raise ValueError(
-                f"it has version {stored['version']!r}, and this release reads {VERSION}"
-            )
+        if (version := stored["version"]) != VERSION:
+            raise ValueError(f"it has version {version!r}, and this release reads {VERSION}")
         findings = [Finding(**finding) for finding in stored["findings"]]
         if unknown := [f.severity for f in findings if f.severity not in get_args(Severity)]:
             raise ValueError(f"it has a finding of the level {unknown[0]!r}")

@@ -1,19 +1,18 @@
 """``source="memory"``: one check of the live weights, from probes to findings."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._core.readings import UserRuleReading
 from ckpt_callbacks._core.repeats import Reported
 from ckpt_callbacks._live.distributed.merge import Merger
-from ckpt_callbacks._live.probes.observer import Observer
-from ckpt_callbacks._live.reporting import Reporter
+from ckpt_callbacks._live.probes.observer import PROBES, Observer
+from ckpt_callbacks._live.reporting import live_report
 from ckpt_callbacks._live.run import Run
 from ckpt_callbacks._live.steps.schedule import OVERDUE_TO_JUDGE
 from ckpt_callbacks._outputs.report import Report
-from ckpt_callbacks._rules.evidence import RunEvidence
+from ckpt_callbacks._rules.evidence.live import RunEvidence
 
 
 class Outcome(NamedTuple):
@@ -26,13 +25,10 @@ class WeightCheck:
     """Observe this rank, merge the ranks, update the evidence, and judge it."""
 
     def __init__(self, run: Run, progress: Callable[[], float | None]) -> None:
-        self._run, self._progress = run, progress
-        self._observer, self._reporter = Observer(run), Reporter(run.options.categories)
-        self._merger = Merger(
-            run.ranks,
-            [kind for probe in self._observer.probes for kind in probe.tensor_readings],
-            [kind for probe in self._observer.probes for kind in probe.run_readings],
-        )
+        self._run, self._progress, self._observer = run, progress, Observer(run)
+        on_tensors = [kind for probe in PROBES for kind in probe.tensor_readings]
+        on_the_run = [kind for probe in PROBES for kind in probe.run_readings]
+        self._merger = Merger(run.ranks, on_tensors, on_the_run)
 
     def may_judge_alone(self) -> bool:
         ranks, index = self._run.ranks, self._run.index
@@ -46,14 +42,13 @@ class WeightCheck:
         observation = self._observer.observe(logged=logged, final=final, between_ranks=met)
         if met:
             observation = self._merger.merge(observation)
-        evidence = run.learning.update(
-            observation, step=step, final=final, progress=self._progress()
-        )
+        run.learning.update(observation, step, final, self._progress())
+        evidence = run.learning.evidence
         if evidence.steps.earliest != evidence.steps.latest:
             run.ranks.part_after_this_check()
         findings, check = run.engine.judge(evidence), None
         if step > run.learning.window_start:
-            check = self._reporter.report(evidence, run.learning)
+            check = live_report(run.learning, run.options.categories)
         if evidence.readings[UserRuleReading].are_due:
             findings += self._by_user_rules(check if logged else None, met)
         if logged:
@@ -66,10 +61,7 @@ class WeightCheck:
     def _by_user_rules(self, check: Report | None, met: bool) -> list[Finding]:
         """Users' code may answer differently on each rank, so what any rank finds counts."""
         run = self._run
-        so_far = run.publisher.results.findings
-        findings, failures = (
-            run.engine.judge_check(replace(check, findings=so_far)) if check else ([], {})
-        )
+        findings, failures = run.judge_check(check) if check else ([], {})
         if met:
             answers = run.ranks.share_json([[finding.to_dict() for finding in findings], failures])
             findings, reported = [], Reported()

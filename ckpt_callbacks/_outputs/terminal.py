@@ -8,8 +8,8 @@ from rich.text import Text
 from ckpt_callbacks._core.check import Check
 from ckpt_callbacks._core.figures import GroupFigures, TensorFigures
 from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._core.model.patterns import Patterns
 from ckpt_callbacks._core.model.roles import is_statistic
-from ckpt_callbacks._core.patterns import Patterns
 from ckpt_callbacks._core.text import counted, printable, shape
 from ckpt_callbacks._outputs.terminal_layout import (
     Cell,
@@ -110,10 +110,7 @@ def _headline(report: Check) -> list[Text]:
         facts["model"] = (
             f"{percent(summary.trainable_fraction)} trainable; the figures cover that part"
         )
-    return [
-        verdict(report.findings, outcome),
-        *fact_lines(facts),
-    ]
+    return [verdict(report.findings, outcome), *fact_lines(facts)]
 
 
 def _finding_lines(finding: Finding, step: int | None) -> list[Text]:

@@ -6,7 +6,7 @@ from rich.filesize import decimal
 from rich.text import Text
 
 from ckpt_callbacks._core.contents import CheckpointContents, GroupContents, TensorContents
-from ckpt_callbacks._core.patterns import Patterns
+from ckpt_callbacks._core.model.patterns import Patterns
 from ckpt_callbacks._core.text import counted, printable, shape
 from ckpt_callbacks._outputs.terminal_layout import (
     Cell,

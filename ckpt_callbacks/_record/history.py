@@ -10,11 +10,12 @@ import numpy as np
 
 from ckpt_callbacks._core.check import Check
 from ckpt_callbacks._core.figures import TensorFigures, is_reshaped
+from ckpt_callbacks._core.finding import LEVELS
 from ckpt_callbacks._core.model.names import owner_of
 from ckpt_callbacks._core.repeats import episodes_of
 from ckpt_callbacks._core.text import shape
 from ckpt_callbacks._rules.catalog import RULES
-from ckpt_callbacks._rules.files.evidence import PairEvidence
+from ckpt_callbacks._rules.evidence.files import PairEvidence
 
 ABSENT = -1
 
@@ -115,13 +116,7 @@ class History:
         rising = len(steps) == len(reports) and all(a < b for a, b in pairwise(steps))
         self.steps = steps if rising else None
         self.labels = [_label(report, index) for index, report in enumerate(reports)]
-        self.causes = sorted(
-            episodes_of(reports),
-            key=lambda cause: (
-                not cause.first.reaches("error"),
-                not cause.first.reaches("warning"),
-            ),
-        )
+        self.causes = sorted(episodes_of(reports), key=lambda e: -LEVELS.index(e.first.severity))
 
     def columns(self, report: Check) -> list[int]:
         return [self.column_of[name] for name in report.tensors]

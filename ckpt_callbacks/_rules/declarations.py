@@ -7,16 +7,15 @@ from typing import TypeVar
 from ckpt_callbacks._core.finding import Severity
 from ckpt_callbacks._core.model.roles import is_called_a_copy
 from ckpt_callbacks._core.text import counted, listed, printable
-from ckpt_callbacks._rules.causes import Cause, cause_of, main_cause
-from ckpt_callbacks._rules.evidence import (
-    GRACE_STEPS,
+from ckpt_callbacks._rules.evidence.causes import GRACE_STEPS, Cause, cause_of, main_cause
+from ckpt_callbacks._rules.evidence.files import PairEvidence
+from ckpt_callbacks._rules.evidence.live import (
     Gradient,
     RunEvidence,
     TensorEvidence,
     Tensors,
     names_of,
 )
-from ckpt_callbacks._rules.files.evidence import PairEvidence
 from ckpt_callbacks._rules.rule import Claim, Claims, Rule, Wording, about, claim
 
 _Item = TypeVar("_Item")
@@ -44,6 +43,7 @@ _UPDATE_COPY = (
     "call the copy's update after each optimizer step, and check that it writes in place and that "
     "its decay is not 1. If it is updated rarely, raise patience_steps"
 )
+
 EXPECTED_FROZEN = Rule(
     name="expected-frozen",
     summary="A parameter or buffer under an expect_frozen pattern has changed.",
@@ -59,11 +59,10 @@ EXPECTED_FROZEN = Rule(
 @EXPECTED_UPDATE.judges(RunEvidence)
 def expected_update(run: RunEvidence) -> Claims:
     def wording(pattern: str, tensors: Tensors) -> Wording:
+        what = f"under expect_update={pattern!r} [is|are] not learning"
         detail, fix = _explained(tensors, run)
         fix += ". If they start later, take the pattern out of expect_update."
-        return Wording(
-            f"under expect_update={pattern!r} [is|are] not learning", fix, "tensor", detail
-        )
+        return Wording(what, fix, "tensor", detail)
 
     for pattern, tensors in run.expect_update.items():
         if level := _severity(tensors, run, copies_count=True):
@@ -76,10 +75,8 @@ def _explained(tensors: Tensors, run: RunEvidence) -> tuple[str, str]:
     cause = main_cause(trainable, run)
     is_copy = any(tensor.moves_frozen for tensor in tensors) or _is_called_a_copy(tensors)
     if is_copy and (cause is Cause.NO_GRADIENT or not trainable):
-        return (
-            "They take no gradients, like an averaged copy, and nothing moves them.",
-            _UPDATE_COPY,
-        )
+        detail = "They take no gradients, like an averaged copy, and nothing moves them."
+        return detail, _UPDATE_COPY
     if trainable:
         fix = "remove that cause; `ckpt-callbacks rules` explains each one"
         return f"They {cause.value}." if cause else "", fix
@@ -123,16 +120,14 @@ def _none_updating(critical: Iterable[str], names: Sequence[str], fix: str) -> C
 def _severity(tensors: Tensors, run: RunEvidence, copies_count: bool) -> Severity | None:
     trainable = [tensor for tensor in tensors if tensor.trainable]
     if not trainable:
-        return _severity_when_frozen(tensors, run, copies_count) if tensors else None
+        return _when_frozen(tensors, run, copies_count) if tensors else None
     if not all(_is_overdue(tensor, run) for tensor in trainable):
         return None
     proven = all(tensor.waited_steps >= run.patience for tensor in trainable)
     return "error" if proven and not any(tensor.has_learned for tensor in tensors) else "warning"
 
 
-def _severity_when_frozen(
-    tensors: Tensors, run: RunEvidence, copies_count: bool
-) -> Severity | None:
+def _when_frozen(tensors: Tensors, run: RunEvidence, copies_count: bool) -> Severity | None:
     if moving := [tensor for tensor in tensors if tensor.moves_frozen]:
         return "warning" if min(t.still_steps for t in moving) >= run.long_patience else None
     # Until then, neither a copy nor a loop that toggles the flag has shown that it moves.
@@ -161,28 +156,22 @@ def _is_overdue(tensor: TensorEvidence, run: RunEvidence) -> bool:
         return tensor.waited_steps >= run.patience
     if cause is Cause.ZERO_RATE:
         return tensor.waited_steps >= run.patience and not tensor.optimizer.scheduled
-    rate_too_low = tensor.optimizer.rate_rising or (
-        tensor.optimizer.warming_up and cause is not Cause.UNEXPLAINED
-    )
+    warming_up = tensor.optimizer.warming_up and cause is not Cause.UNEXPLAINED
     # A zero gradient may only be waiting for a gate that the low rate has not yet opened.
     behind_gate = tensor.gradient is Gradient.ZERO and not run.has_learned
-    if rate_too_low and (
-        behind_gate or tensor.gradient in (Gradient.PRESENT, Gradient.NOT_CHECKED)
-    ):
+    has_gradient = tensor.gradient in (Gradient.PRESENT, Gradient.NOT_CHECKED)
+    if (tensor.optimizer.rate_rising or warming_up) and (behind_gate or has_gradient):
         return False
     return run.is_due(tensor) and (tensor.idle_steps > 2 or tensor.idle_steps >= run.patience)
 
 
 @EXPECTED_UPDATE.judges(PairEvidence)
 def expected_update_pair(pair: PairEvidence) -> Claims:
-    still, unseen = {}, {}
+    still: dict[str, Sequence[str]] = {}
+    unseen: dict[str, Sequence[str]] = {}
     for pattern, names in pair.expect_update.items():
-        if not names or pair.has_learned(names):
-            continue
-        if all(name in pair.only_after for name in names):
-            unseen[pattern] = names
-        else:
-            still[pattern] = names
+        if names and not pair.has_learned(names):
+            (unseen if pair.only_after.keys() >= set(names) else still)[pattern] = names
     if still:
         names = _joined(still)
         if any(name in pair.decayed for name in names):
@@ -206,9 +195,7 @@ def expected_update_pair(pair: PairEvidence) -> Claims:
             + listed(_joined(unseen)),
             "compare two checkpoints that were both saved after these layers were added.",
         )
-    if pair.critical and not (
-        still or unseen or any(map(pair.has_learned, pair.critical.values()))
-    ):
+    elif pair.critical and not still and not any(map(pair.has_learned, pair.critical.values())):
         fix = "check that the save includes them, or choose categories that suit this model."
         if names := _joined(pair.critical):
             fix = "check that they have requires_grad and are in the optimizer."

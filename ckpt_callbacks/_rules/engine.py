@@ -8,10 +8,14 @@ from ckpt_callbacks._core.check import Check
 from ckpt_callbacks._core.finding import FailOn, Finding, Override, apply_severity
 from ckpt_callbacks._core.repeats import Reported
 from ckpt_callbacks._rules.catalog import RULES
-from ckpt_callbacks._rules.causes import idle
-from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, Tensors
-from ckpt_callbacks._rules.rule import Claim, Rule
+from ckpt_callbacks._rules.evidence.causes import idle
+from ckpt_callbacks._rules.evidence.live import Gradient, RunEvidence, Tensors
+from ckpt_callbacks._rules.rule import Claim
 from ckpt_callbacks._rules.user import UserRule
+
+_CAUSES = {rule.name: rule.cause for rule in RULES.values() if rule.cause}
+_ALIKE = {name: [other for other in _CAUSES if _CAUSES[other] is _CAUSES[name]] for name in _CAUSES}
+_OUTRANKING = {rule.name for rule in RULES.values() if rule.outranks}
 
 
 class Engine:
@@ -32,7 +36,7 @@ class Engine:
             for rule in RULES.values()
             for kind, function in rule.functions
             if isinstance(evidence, kind)
-            for finding in self._news(rule.name, function(evidence), step, _alike(rule))
+            for finding in self._news(rule.name, function(evidence), step)
         ]
 
     def judge_check(self, check: Check) -> tuple[list[Finding], dict[str, str]]:
@@ -60,18 +64,12 @@ class Engine:
 
     def suspects(self, run: RunEvidence) -> Tensors:
         """The tensors whose gradient must be followed at every step until the next check."""
-        rules = [rule for rule in RULES.values() if rule.cause]
-        followed = {rule.cause for rule in rules}
         suspects = [t for t in run.trainable if t.gradient is Gradient.UNSURE and t.checked]
         for cause, tensors in idle(run).items():
-            if cause in followed:
-                suspects += (
-                    t
-                    for t in tensors
-                    if not any(self.reported.has(r.name, name=t.name) for r in rules)
-                )
-            else:
-                suspects += (tensor for tensor in tensors if tensor.gradient is Gradient.ZERO)
+            for tensor in tensors:
+                is_open = not any(self.reported.has(rule, name=tensor.name) for rule in _CAUSES)
+                if is_open if cause in _CAUSES.values() else tensor.gradient is Gradient.ZERO:
+                    suspects.append(tensor)
         return [tensor for tensor in dict.fromkeys(suspects) if not tensor.expect_frozen]
 
     def levelled(self, findings: Iterable[Finding]) -> list[Finding]:
@@ -85,9 +83,7 @@ class Engine:
             self.reported.add(replace(finding, severity="error") if is_set else finding)
         findings = self.levelled(findings)
         errors = [finding for finding in findings if finding.severity == "error"]
-        explained = {
-            n for f in errors if f.rule in RULES and RULES[f.rule].outranks for n in f.names
-        }
+        explained = {n for f in errors if f.rule in _OUTRANKING for n in f.names}
         return [f for f in findings if f in errors or not f.names or set(f.names) - explained]
 
     def restore(self, findings: Sequence[Finding], fail_on: FailOn) -> list[Finding]:
@@ -97,13 +93,11 @@ class Engine:
         self.accept(kept)
         return kept
 
-    def _news(
-        self, rule: str, claims: Iterable[Claim], step: int | None, alike: Sequence[str] = ()
-    ) -> Iterator[Finding]:
+    def _news(self, rule: str, claims: Iterable[Claim], step: int | None) -> Iterator[Finding]:
         reported = self.reported
         for level, names, explain, once in claims:
             if once == "tensor":
-                for other in (rule, *alike):
+                for other in _ALIKE.get(rule, [rule]):
                     names = [name for name in names if not reported.has(other, level, name)]
                 is_news = bool(names)
             elif once == "group":
@@ -112,10 +106,6 @@ class Engine:
                 is_news = not reported.has(rule, level)
             if is_news:
                 yield Finding(rule, level, names, step, *explain(names))
-
-
-def _alike(rule: Rule) -> list[str]:
-    return [other.name for other in RULES.values() if rule.cause and other.cause is rule.cause]
 
 
 def excused(findings: Iterable[Finding]) -> list[Finding]:

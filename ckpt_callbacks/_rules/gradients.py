@@ -8,8 +8,14 @@ from ckpt_callbacks._core.finding import Severity
 from ckpt_callbacks._core.model.roles import LORA_KINDS, is_expert, zero_partners
 from ckpt_callbacks._core.readings import Forward
 from ckpt_callbacks._core.text import counted
-from ckpt_callbacks._rules.causes import Cause, idle, patience_left, split_by_intent
-from ckpt_callbacks._rules.evidence import GRACE_STEPS, Gradient, RunEvidence, Tensors
+from ckpt_callbacks._rules.evidence.causes import (
+    GRACE_STEPS,
+    Cause,
+    idle,
+    patience_left,
+    split_by_intent,
+)
+from ckpt_callbacks._rules.evidence.live import Gradient, RunEvidence, Tensors
 from ckpt_callbacks._rules.rule import SPARSE_ROUTING_FIX, Claims, Rule, Wording, about, way_out
 
 NO_GRADIENT = Rule(
@@ -119,11 +125,8 @@ def _fatally_cut_off(tensors: Tensors, run: RunEvidence) -> set[str]:
     if run.resumed or run.age > run.long_patience:
         return set()
     accidental, _ = split_by_intent(tensors, run)
-    proven = [
-        t
-        for t in accidental
-        if t.optimizer.held and t.idle_steps >= run.patience and not t.has_learned
-    ]
+    never_learned = [t for t in accidental if t.optimizer.held and not t.has_learned]
+    proven = [tensor for tensor in never_learned if tensor.idle_steps >= run.patience]
     cut_off = [tensor for tensor in proven if tensor.forward is Forward.RAN]
     model_values = sum(t.info.values for t in run.tensors.values() if not t.info.is_buffer)
     if 2 * sum(tensor.info.values for tensor in cut_off) > model_values:
@@ -191,8 +194,5 @@ def _split_off_experts(tensors: Tensors, run: RunEvidence) -> tuple[Tensors, Ten
 
 
 def _unrouted(experts: Tensors) -> Wording:
-    return Wording(
-        f"had nothing routed to [it|them] in {_span(experts)}, while other experts learned",
-        SPARSE_ROUTING_FIX,
-        noun="expert tensor",
-    )
+    what = f"had nothing routed to [it|them] in {_span(experts)}, while other experts learned"
+    return Wording(what, SPARSE_ROUTING_FIX, noun="expert tensor")

@@ -1,12 +1,20 @@
-"""The rule on tensors that stand still with no more specific cause."""
+"""Rules on tensors, or whole runs, that stand still with no more specific cause."""
 
-from collections.abc import Iterator
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from ckpt_callbacks._core.text import counted
-from ckpt_callbacks._rules.causes import Cause, idle, patience_left
-from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence, Tensors
-from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, way_out
+from ckpt_callbacks._rules.evidence.causes import Cause, cause_of, idle, main_cause, patience_left
+from ckpt_callbacks._rules.evidence.live import (
+    Gradient,
+    RunEvidence,
+    TensorEvidence,
+    Tensors,
+    names_of,
+)
+from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, claim, switch_off, way_out
 
 NOT_UPDATING = Rule(
     name="not-updating",
@@ -21,13 +29,34 @@ NOT_UPDATING = Rule(
     switch_off="When a projection pins a tensor, such as a temperature clamped at its limit.",
 )
 
+NOTHING_LEARNING = Rule(
+    name="nothing-learning",
+    summary="No tensor has learned since the run began.",
+    level=(
+        "error after 5 x patience_steps, unless a schedule is still raising the rate or holds it "
+        "at 0, or LBFGS has converged"
+    ),
+    meaning=(
+        "The last line of defence: whatever the cause, this run is making no progress. Movement "
+        "from weight decay alone does not count. The finding names the cause that it found."
+    ),
+    example="loss = 0 * criterion(output, target)",
+    fix="Fix the cause that the finding names.",
+    switch_off="When the run is meant to change nothing, as when timing a training loop.",
+)
+
 
 @NOT_UPDATING.judges(RunEvidence)
 def not_updating(run: RunEvidence) -> Claims:
+    def wording(explain: Callable[[Tensors], tuple[str, str]], tensors: Tensors) -> Wording:
+        steps, (detail, fix) = min(tensor.idle_steps for tensor in tensors), explain(tensors)
+        fix += f" If that is intended, pass {way_out(NOT_UPDATING, tensors, run)}."
+        return Wording(f"did not move in {counted(steps, 'step')}", fix, detail=detail)
+
     stuck = [t for t in idle(run)[Cause.UNEXPLAINED] if not t.optimizer.rate_rising]
-    yield about("warning", filter(run.is_due, stuck), partial(_overwritten, run))
+    yield about("warning", filter(run.is_due, stuck), partial(wording, _overwritten))
     faint = [tensor for tensor in idle(run)[Cause.FAINT] if _stays_faint(tensor, run)]
-    yield about("warning", faint, partial(_too_small, run))
+    yield about("warning", faint, partial(wording, _too_small))
 
 
 @NOT_UPDATING.due
@@ -35,29 +64,20 @@ def _steps_left(run: RunEvidence) -> Iterator[int]:
     return patience_left(run, Cause.UNEXPLAINED, Cause.FAINT, Cause.ROUNDED)
 
 
-def _overwritten(run: RunEvidence, tensors: Tensors) -> Wording:
-    seen = all(tensor.gradient is Gradient.PRESENT for tensor in tensors)
-    return _wording(
-        tensors,
-        run,
-        "The gradient and the learning rate are fine." if seen else "Gradients: not checked.",
-        "look for code that overwrites them after the step: load_state_dict, an EMA copy, a "
-        "clamp or a reset" + ("." if seen else "; then check that they affect the loss."),
-    )
+def _overwritten(tensors: Tensors) -> tuple[str, str]:
+    fix = "look for code that overwrites them after the step: load_state_dict, an EMA copy, a clamp"
+    if all(tensor.gradient is Gradient.PRESENT for tensor in tensors):
+        return "The gradient and the learning rate are fine.", f"{fix} or a reset."
+    return "Gradients: not checked.", f"{fix} or a reset; then check that they affect the loss."
 
 
-def _too_small(run: RunEvidence, tensors: Tensors) -> Wording:
-    rate = max(tensor.optimizer.rate for tensor in tensors)
-    size = max(tensor.gradient_size for tensor in tensors)
-    return _wording(
-        tensors,
-        run,
-        f"With a learning rate of {rate:.1e} and gradients of at most {size:.1e}, an update "
-        "is too small to change a value.",
-        "the warm-up is not advancing; call scheduler.step() after every optimizer step."
-        if all(tensor.optimizer.warming_up for tensor in tensors)
-        else "raise the learning rate, or find out why the gradient vanishes.",
-    )
+def _too_small(tensors: Tensors) -> tuple[str, str]:
+    rate, size = max(t.optimizer.rate for t in tensors), max(t.gradient_size for t in tensors)
+    detail = f"With a learning rate of {rate:.1e} and gradients of at most {size:.1e}, an update "
+    fix = "raise the learning rate, or find out why the gradient vanishes."
+    if all(tensor.optimizer.warming_up for tensor in tensors):
+        fix = "the warm-up is not advancing; call scheduler.step() after every optimizer step."
+    return f"{detail}is too small to change a value.", fix
 
 
 def _stays_faint(tensor: TensorEvidence, run: RunEvidence) -> bool:
@@ -68,7 +88,30 @@ def _stays_faint(tensor: TensorEvidence, run: RunEvidence) -> bool:
     return run.is_due(tensor) if rate_at_fault else tensor.idle_steps >= run.long_patience
 
 
-def _wording(tensors: Tensors, run: RunEvidence, detail: str, fix: str) -> Wording:
-    steps = counted(min(tensor.idle_steps for tensor in tensors), "step")
-    fix = f"{fix} If that is intended, pass {way_out(NOT_UPDATING, tensors, run)}."
-    return Wording(f"did not move in {steps}", fix, detail=detail)
+@NOTHING_LEARNING.judges(RunEvidence)
+def nothing_learning(run: RunEvidence) -> Claims:
+    if run.has_learned or run.age < run.long_patience:
+        return
+    tensors = [tensor for tensor in run.trainable if not tensor.expect_frozen]
+    if not tensors or any(_is_excused(tensor, run) for tensor in tensors):
+        return
+    message = f"No tensor has learned in {counted(run.age, 'step')}."
+    fix = "check that the loss depends on the model and that the optimizer holds its parameters."
+    if cause := main_cause(tensors, run):
+        message += f" They {cause.value}."
+        fix = "remove that cause; `ckpt-callbacks rules` explains each one."
+    fix += f" If nothing is meant to learn, pass {switch_off(NOTHING_LEARNING)}."
+    yield claim("error", names_of(tensors), message, fix, once="run")
+
+
+@NOTHING_LEARNING.due
+def _run_steps_left(run: RunEvidence) -> list[int]:
+    return [] if run.has_learned else [run.long_patience - run.age]
+
+
+def _is_excused(tensor: TensorEvidence, run: RunEvidence) -> bool:
+    optimizer, at_zero = tensor.optimizer, run.steps.at_zero_rate > 0
+    unseen = not tensor.checked or tensor.nonfinite > 0 or tensor.waited_steps < run.patience
+    held_back = optimizer.rate == 0 and at_zero and (optimizer.scheduled or run.resumed)
+    warming_up = optimizer.warming_up and cause_of(tensor, run) in (Cause.FAINT, Cause.ROUNDED)
+    return unseen or held_back or warming_up or optimizer.rate_rising or optimizer.line_search

@@ -19,6 +19,8 @@ class UserRule:
     """What ``@rule`` makes of a function. Calling it still calls the function."""
 
     def __init__(self, function: RuleFunction, name: str, level: Severity, fix: str) -> None:
+        if not callable(function):
+            raise TypeError(f"The rule {name!r} must be a function of one check, not {function!r}")
         update_wrapper(self, function, updated=())
         self.function, self.name, self.level, self.fix = function, name, level, fix
 

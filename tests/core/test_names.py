@@ -9,7 +9,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from ckpt_callbacks import compare
 from ckpt_callbacks._compat.torch_modules import locate, named_modules
 from ckpt_callbacks._core.model.names import strip_wrappers
-from ckpt_callbacks._core.patterns import Patterns
+from ckpt_callbacks._core.model.patterns import Patterns
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ from ckpt_callbacks._core.patterns import Patterns
 def test_patterns(pattern, name, matches):
     patterns = Patterns(pattern)
     assert patterns.matches(name) == matches
-    assert pickle.loads(pickle.dumps(Patterns(patterns))).matches(name) == matches
+    assert pickle.loads(pickle.dumps(patterns)).matches(name) == matches
 
 
 def test_patterns_iterate_as_written():

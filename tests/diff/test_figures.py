@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from ckpt_callbacks._core.figures import (
+    Fingerprint,
     Total,
     extrapolate,
     group_figures,
@@ -53,9 +54,9 @@ def test_another_shape_has_changed_and_keeps_its_magnitudes():
     assert (figures.mean_abs_before, figures.mean_abs_after, figures.nonfinite_after) == (3, 1.5, 1)
 
 
-def estimate(sample, **known):
-    known = {"changed": True, "nonfinite_before": 0, "nonfinite_after": 0, "threshold": 0, **known}
-    return extrapolate(sample, 1000, **known)
+def estimate(sample, changed=True, nonfinite_after=0, threshold=0):
+    before, after = Fingerprint(0, 0), Fingerprint(int(changed), nonfinite_after)
+    return extrapolate(sample, 1000, before, after, threshold)
 
 
 def test_a_sample_scales_to_its_tensor():

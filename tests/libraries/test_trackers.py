@@ -63,7 +63,9 @@ def test_wandb_keeps_every_point_of_ours_and_of_the_users(monkeypatch, every, di
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_DIR", str(Path.cwd()))
     accelerator = train("wandb", log)
+    [tracker] = accelerator.trackers
     wandb.finish() if direct else accelerator.end_training()
+    assert "log" not in vars(tracker)
     wandb.teardown()
     rows = wandb_rows()
     assert [row["monitor_step"] for row in rows if "update_rate/all" in row] == STEPS

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ckpt_callbacks._checkpoints import open_checkpoint
-from ckpt_callbacks._compare import Series
+from ckpt_callbacks._compare import CompareOptions, Series
 
 EVERY = 20
 
@@ -32,7 +32,7 @@ def history(frozen=(), *, rate=lambda step: 1.0, dtype=None, saved_as=None, step
     optimizer = torch.optim.AdamW(model.parameters(), options.pop("lr", 1e-3))
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, rate)
     found = {}
-    with closing(Series(**options)) as series:
+    with closing(Series(CompareOptions(**options))) as series:
         for step in range(steps + 1):
             if step % EVERY == 0 or step == steps:
                 state = {name: t.to(saved_as) for name, t in model.state_dict().items()}

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
-from ckpt_callbacks._core.patterns import Patterns
+from ckpt_callbacks._core.model.patterns import Patterns
 
 
 @dataclass(frozen=True, slots=True)

@@ -68,14 +68,9 @@ class Merger:
 
     def merge(self, local: Observation) -> Observation:
         self._union.agree(self._ranks, local.infos)
-        spread, own, own_run = (
-            self._union.spread,
-            self._tensors.pack(local.tensors),
-            self._run.pack([local.run]),
-        )
-        totals = np.array([row[DeltaReading].totals for row in local.tensors]).reshape(
-            -1, len(Total)
-        )
+        own, own_run = self._tensors.pack(local.tensors), self._run.pack([local.run])
+        spread = self._union.spread
+        totals = np.reshape([row[DeltaReading].totals for row in local.tensors], (-1, len(Total)))
         idle = np.array([self._ranks.rank if _is_idle(row) else _ABSENT for row in local.tensors])
         table, maxima, idle_rank, run = _reduce_together(
             self._ranks.maximum,

@@ -77,13 +77,9 @@ class ModelWalk:
             if typo := _typo(module, _MODULE_TYPOS, "module") or inherited:
                 self._misspelt[path] = typo
             for attribute, shard in self._flattened.get(id(module), {}).items():
-                name = _joined(path, attribute)
-                if (first_name := self._tensor_names.setdefault(id(shard), name)) == name:
-                    self._add(path, attribute, shard, unregistered)
-                else:
-                    self._aliases.setdefault(first_name, []).append(name)
+                self._add(path, attribute, shard, unregistered)
             for attribute, tensor, is_buffer in own_tensors(module):
-                self._add_tensor(path, attribute, tensor, unregistered, is_buffer)
+                self._add(path, attribute, tensor, unregistered, is_buffer)
 
     def add_unregistered(self) -> None:
         for path, module in list(self._modules.items()):
@@ -97,7 +93,7 @@ class ModelWalk:
                         source = self._stand_ins.get(id(source), source)
                         if id(source) not in self._tensor_names:
                             way: _Unregistered = "container" if source is value else "cast"
-                            self._add_tensor(path, attribute, source, way)
+                            self._add(path, attribute, source, way)
 
     def finish(self) -> dict[str, TensorEntry]:
         if self._entries != self._previous:
@@ -122,32 +118,21 @@ class ModelWalk:
                 for alias in other_paths.get(home, ()):
                     self._aliases.setdefault(name, []).append(alias + name[len(home) :])
 
-    def _add_tensor(
-        self,
-        path: str,
-        attribute: str,
-        tensor: Tensor,
-        unregistered: _Unregistered,
-        is_buffer: bool = False,
-    ) -> None:
-        tensor = self._stand_ins.get(id(tensor), tensor)
-        if (first_name := self._tensor_names.get(id(tensor))) is not None:
-            self._aliases.setdefault(first_name, []).append(_joined(path, attribute))
-        else:
-            self._add(
-                path, attribute, engine_shard(tensor) or shard_of(tensor), unregistered, is_buffer
-            )
-
     def _add(
         self,
         path: str,
         attribute: str,
-        shard: Shard,
-        unregistered: _Unregistered,
+        found: Tensor | Shard,
+        way: _Unregistered,
         is_buffer: bool = False,
     ) -> None:
-        name, tensor, shape = _joined(path, attribute), shard.tensor, shard.shape
-        self._tensor_names[id(tensor)] = name
+        name, found = _joined(path, attribute), self._stand_ins.get(id(found), found)
+        if (first_name := self._tensor_names.get(id(found))) is not None:
+            self._aliases.setdefault(first_name, []).append(name)
+            return
+        shard = found if isinstance(found, Shard) else engine_shard(found) or shard_of(found)
+        tensor, shape = shard.tensor, shard.shape
+        self._tensor_names[id(found)] = self._tensor_names[id(tensor)] = name
         dtype = dtype_name(tensor.dtype)
         typo = _typo(tensor, _PARAMETER_TYPOS, "parameter") or self._misspelt.get(path, "")
         entry = self._previous.get(name)
@@ -168,7 +153,7 @@ class ModelWalk:
                 kind="",
                 is_buffer=is_buffer and not unpacked,
                 beside_statistics=isinstance(getattr(module, "running_mean", None), Tensor),
-                unregistered=unregistered,
+                unregistered=way,
                 bypassed=self._is_bypassed(path),
             )
             entry = TensorEntry(info, shard, self._caller(path))
@@ -187,11 +172,8 @@ class ModelWalk:
         module = self._modules[path]
         parent = self._modules.get(owner_of(path)) if path else None
         holder = isinstance(module, nn.ParameterList | nn.ParameterDict)
-        return (
-            parent
-            if parent is not None and (holder or isinstance(parent, nn.MultiheadAttention))
-            else module
-        )
+        is_passive = holder or isinstance(parent, nn.MultiheadAttention)
+        return parent if parent is not None and is_passive else module
 
 
 def _joined(path: str, name: str) -> str:

@@ -13,6 +13,6 @@ class FlagProbe(Probe):
         yield None, UserRuleReading(occasion.logged and bool(self.run.engine.user_rules))
         for name in watched.ignored:
             yield self.run.index.entries[name], FlagReading(ignored=True)
-        for entry in watched:
+        for entry in watched.entries:
             trainable, frozen = entry in watched.trainable, entry.info.name in watched.expect_frozen
             yield entry, FlagReading(False, trainable, frozen, fingerprinted=not trainable)

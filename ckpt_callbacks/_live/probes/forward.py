@@ -11,7 +11,13 @@ from ckpt_callbacks._core.readings import Forward, ForwardReading, GradientReadi
 from ckpt_callbacks._live.model.index import ModelIndex
 from ckpt_callbacks._live.probes.probe import Found, Occasion, Probe, Watchlist
 from ckpt_callbacks._live.run import Run
-from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence, Tensors, names_of
+from ckpt_callbacks._rules.evidence.live import (
+    Gradient,
+    RunEvidence,
+    TensorEvidence,
+    Tensors,
+    names_of,
+)
 
 
 class _ForwardHook(HiddenHook):
@@ -81,7 +87,7 @@ class ForwardProbe(Probe):
         self._hooks, self._has_started = ForwardHooks(run.index), False
 
     def read(self, occasion: Occasion) -> Found:
-        for entry in self.watched:
+        for entry in self.watched.entries:
             in_eval = occasion.readings[entry][GradientReading].in_eval
             if seen := self._hooks.seen(entry.module, in_eval):
                 yield entry, ForwardReading(seen)

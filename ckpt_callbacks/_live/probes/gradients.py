@@ -12,7 +12,7 @@ class GradientProbe(Probe):
     tensor_readings = (GradientReading,)
 
     def read(self, occasion: Occasion) -> Found:
-        return ((entry, self._reading(entry, occasion.new_steps)) for entry in self.watched)
+        return ((entry, self._reading(entry, occasion.new_steps)) for entry in self.watched.entries)
 
     def _reading(self, entry: TensorEntry, new_steps: int) -> GradientReading:
         trace, membership = self.watched.traces.get(entry, _NO_TRACE), self.watched.membership

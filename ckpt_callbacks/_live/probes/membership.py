@@ -9,7 +9,7 @@ from torch import Tensor
 from ckpt_callbacks._compat.optimizers import offloaded_copies
 from ckpt_callbacks._core.readings import OutsiderReading
 from ckpt_callbacks._live.model.walk import TensorEntry
-from ckpt_callbacks._live.steps.optimizers import ParamGroup, TrackedOptimizer, groups_of
+from ckpt_callbacks._live.steps.optimizers import ParamGroup, TrackedOptimizer
 
 _PADDING = 1.01
 
@@ -34,7 +34,7 @@ def find_membership(
     copies: dict[int, Tensor] = {}
     for tracked in optimizers:
         copies |= offloaded_copies(tracked.optimizer())
-        last_groups = groups_of(tracked)
+        last_groups = list(tracked.groups_now())
         for group in last_groups:
             by_tensor.update((id(tensor), (tensor, group)) for tensor in group.settings["params"])
     groups, mastered, offloaded, unheld = {}, set(), set(), []
@@ -65,12 +65,8 @@ def find_membership(
         e.info.values for e in unheld if e in masters or e.shard.tensor.element_size() < 4
     )
     unwatched = max(0, int(sum(tensor.numel() for tensor, _ in active) - stood_for))
-    return Membership(
-        groups | masters,
-        mastered | set(masters),
-        offloaded,
-        OutsiderReading(len(trainable), stale, unwatched),
-    )
+    reading = OutsiderReading(len(trainable), stale, unwatched)
+    return Membership(groups | masters, mastered | set(masters), offloaded, reading)
 
 
 def _match_masters(

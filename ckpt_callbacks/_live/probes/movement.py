@@ -39,7 +39,7 @@ class MovementProbe(Probe):
         reverted = self._reverts.reverted(occasion.values)
         if self._versions is None:
             self._versions = self.run.index.versions()
-        for entry in self.watched:
+        for entry in self.watched.entries:
             unread = Unread.NOT if entry in snapshots else entry.shard.unread or Unread.NO_MEMORY
             if (change := changes.get(entry)) is None:
                 yield entry, MovementReading(unread, new=True)
@@ -62,7 +62,7 @@ class MovementProbe(Probe):
         if self.run.schedule.check_is_next:
             early = self.run.counter.real_steps < 2 * self.run.options.patience_steps
             most = None if early or self._reverts.found else _SPOT_CHECKS
-            trainable = (entry for entry in self.watched if entry in self.watched.trainable)
+            trainable = (entry for entry in self.watched.entries if entry in self.watched.trainable)
             self._reverts.before_step(islice(trainable, most))
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from ckpt_callbacks._live.probes.probe import Occasion, Probe, Watchlist
 from ckpt_callbacks._live.probes.replicas import ReplicaProbe
 from ckpt_callbacks._live.probes.steps import StepProbe
 from ckpt_callbacks._live.run import Run
-from ckpt_callbacks._rules.evidence import RunEvidence, names_of
+from ckpt_callbacks._rules.evidence.live import RunEvidence, names_of
 from ckpt_callbacks._rules.freezing import freshly_frozen
 
 # In the order in which they read. A probe may use the readings of those before it.
@@ -33,8 +33,8 @@ class Observer:
 
     def __init__(self, run: Run) -> None:
         self._run, self._watched = run, Watchlist(run)
-        self.probes = [probe(run, self._watched) for probe in PROBES]
-        for probe in self.probes:
+        self._probes = [probe(run, self._watched) for probe in PROBES]
+        for probe in self._probes:
             run.counter.subscribe(probe)
             run.at_end(probe.close)
         run.at_end(self._watched.tracer.close)
@@ -44,7 +44,7 @@ class Observer:
         self._watched.update(final)
         found: dict[Any, Readings] = defaultdict(Readings)
         occasion = Occasion(new_steps, logged, between_ranks, self._watched.values(), found)
-        for probe in self.probes:
+        for probe in self._probes:
             for entry, reading in probe.read(occasion):
                 found[entry][type(reading)] = reading
         tensors = [found[entry] for entry in self._run.index.entries.values()]
@@ -55,5 +55,5 @@ class Observer:
         engine = self._run.engine
         suspects, frozen = engine.suspects(evidence), freshly_frozen(evidence, engine.reported)
         self._watched.follow(self._run.index.find(names_of(suspects)), frozen)
-        for probe in self.probes:
+        for probe in self._probes:
             probe.follow(evidence, suspects)

@@ -18,7 +18,7 @@ class OptimizerProbe(Probe):
 
     def read(self, occasion: Occasion) -> Found:
         counter, membership = self.run.counter, self.watched.membership
-        for entry in self.watched:
+        for entry in self.watched.entries:
             if (group := membership.groups.get(entry)) and not counter.counts_batches:
                 size = occasion.readings[entry][GradientReading].size
                 yield entry, self._reading(entry, group, size)
@@ -32,18 +32,20 @@ class OptimizerProbe(Probe):
 
     def _reading(self, entry: TensorEntry, group: ParamGroup, size: float) -> OptimizerReading:
         membership, tracked, tensor = self.watched.membership, group.tracked, entry.shard.tensor
-        return OptimizerReading(
-            held=True,
-            mastered=(entry in membership.mastered and entry not in membership.offloaded)
-            or (tensor.dtype.itemsize < 4 and compensates(tracked.optimizer(), tensor)),
-            line_search=tracked.line_search,
-            scheduled=group.scheduled,
-            rate_is_known=group.settings.get("lr") is not None,
-            rate=group.history.rate,
-            highest_rate=group.history.highest,
-            rate_rising=group.history.rising,
-            warming_up=group.warming_up,
-            update_per_rate=group.update_per_rate(size) if size or entry.shard.under_engine else 0,
-            new_steps=group.positive_steps,
+        is_copied = entry in membership.mastered and entry not in membership.offloaded
+        is_narrow = tensor.dtype.itemsize < 4
+        return group.reading._replace(
+            mastered=is_copied or (is_narrow and compensates(tracked.optimizer(), tensor)),
+            update_per_rate=_per_rate(group, size) if size or entry.shard.under_engine else 0,
             unstepped_steps=self.run.counter.real_steps - tracked.last_real_step,
         )
+
+
+def _per_rate(group: ParamGroup, gradient_size: float) -> float:
+    """Roughly, a typical value's step at a rate of 1. Infinite where there is no telling."""
+    if not (group.reading.rate_is_known and 0 < gradient_size < math.inf):
+        return math.inf
+    epsilon = group.settings.get("eps")
+    if epsilon is None and "betas" not in group.settings:
+        return gradient_size / 4  # SGD, with a typical value well under the largest
+    return gradient_size / (gradient_size + (epsilon if isinstance(epsilon, float) else 0.0))

@@ -13,7 +13,7 @@ from ckpt_callbacks._live.probes.membership import Membership, find_membership
 from ckpt_callbacks._live.run import Run
 from ckpt_callbacks._live.steps.counter import StepListener
 from ckpt_callbacks._live.steps.gradients import GradientTrace, GradientTracer
-from ckpt_callbacks._rules.evidence import LONG_PATIENCE_FACTOR, RunEvidence, Tensors
+from ckpt_callbacks._rules.evidence.live import LONG_PATIENCE_FACTOR, RunEvidence, Tensors
 
 
 class Watchlist:
@@ -26,6 +26,7 @@ class Watchlist:
         self.infos: tuple[TensorInfo, ...] = ()
         self.ignored: set[str] = set()
         self.expect_frozen: set[str] = set()
+        self.entries: list[TensorEntry] = []  # the next two together, in the models' order
         self.trainable: set[TensorEntry] = set()
         self.fingerprinted: set[TensorEntry] = set()
         self.membership = Membership({}, set())
@@ -35,12 +36,8 @@ class Watchlist:
         self._leftovers: list[TensorEntry] = []
         self._toggles = False  # a trainable tensor has been seen with its flag off
 
-    def __iter__(self) -> Iterator[TensorEntry]:
-        entries = self._run.index.entries.values()
-        return (e for e in entries if e in self.trainable or e in self.fingerprinted)
-
     def values(self) -> dict[TensorEntry, Tensor]:
-        return {entry: values for entry in self if (values := entry.shard.values()) is not None}
+        return {e: values for e in self.entries if (values := e.shard.values()) is not None}
 
     def update(self, final: bool) -> None:
         self.traces = self.tracer.collect()
@@ -51,17 +48,13 @@ class Watchlist:
             self.ignored = names_under(options.ignore, infos)
             self.expect_frozen = names_under(options.expect_frozen, infos)
             self._expect_update = list(expected_names(options.expect_update, infos).values())
-        optimizers, with_gradient = (
-            self._run.counter.optimizers,
-            self.tracer.outsiders_with_gradient,
-        )
-        self.membership = find_membership(entries, optimizers, with_gradient)
+        with_gradient = self.tracer.outsiders_with_gradient
+        self.membership = find_membership(entries, self._run.counter.optimizers, with_gradient)
         kept, trained = [e for e in entries if e.info.name not in self.ignored], self.trainable
         self.trainable = {entry for entry in kept if self._is_trainable(entry, final)}
         self._toggles |= not all(entry.shard.tensor.requires_grad for entry in self.trainable)
-        self.fingerprinted = self._worth_reading(
-            [e for e in kept if e not in self.trainable], trained
-        )
+        self._choose_frozen([entry for entry in kept if entry not in self.trainable], trained)
+        self.entries = [e for e in kept if e in self.trainable or e in self.fingerprinted]
 
     def follow(self, suspects: Iterable[TensorEntry], freshly_frozen: Set[str]) -> None:
         """Until the next check, look at the suspects' gradients in every step."""
@@ -92,10 +85,8 @@ class Watchlist:
             patience *= LONG_PATIENCE_FACTOR  # its turn may be yet to come
         return self._run.counter.real_steps - last_step < patience
 
-    def _worth_reading(
-        self, frozen: list[TensorEntry], trained: Set[TensorEntry]
-    ) -> set[TensorEntry]:
-        """Of the frozen tensors. The others are never read."""
+    def _choose_frozen(self, frozen: list[TensorEntry], trained: Set[TensorEntry]) -> None:
+        """Those that are worth a fingerprint. The others are never read."""
         held = [entry for entry in frozen if entry in self.membership.groups]
         self._leftovers = [entry for entry in held if entry.shard.gradient() is not None]
         norms = {e.module for e in frozen if e.info.beside_statistics and not e.info.is_buffer}
@@ -103,7 +94,7 @@ class Watchlist:
         trainable = {entry.info.name for entry in self.trainable}
         copies = (names for names in self._expect_update if trainable.isdisjoint(names))
         named = self.expect_frozen.union(self._freshly_frozen, *copies)
-        return {
+        self.fingerprinted = {
             *self._leftovers,
             *(entry for entry in frozen if entry.info.name in named or entry in trained),
             *(e for e in frozen if e.module in norms and is_running_statistic(e.info.name)),

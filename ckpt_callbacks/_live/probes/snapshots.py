@@ -1,6 +1,7 @@
 """What tensors held at the last logged check: exact copies within a budget, then fingerprints."""
 
 import math
+import operator
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,8 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ckpt_callbacks._core.figures import Total, Totals, extrapolate
-from ckpt_callbacks._diff.fingerprint import Fingerprint
+from ckpt_callbacks._core.figures import Fingerprint, Total, Totals, extrapolate
 from ckpt_callbacks._diff.measure import fingerprint, measure
 from ckpt_callbacks._live.model.walk import TensorEntry
 
@@ -18,6 +18,7 @@ _MIB = 1 << 20
 _SMALL_BYTES, _DEVICE_BYTES = _MIB, 64 * _MIB
 # Samples come on top of the budget, so they share a fixed allowance.
 _SAMPLE_BYTES, _MOST_SAMPLED, _LEAST_SAMPLED = 8 * _MIB, 4096, 16
+_layout = operator.attrgetter("nbytes", "dtype", "device")
 _GOLDEN_RATIO = 0.6180339887
 _MOVEMENT = [Total.DIFFERENT, Total.ABS_DELTA, Total.SQUARED_DELTA, Total.DELTA_DOT_BEFORE]
 
@@ -52,7 +53,7 @@ class Snapshots:
 
         Of a ``frozen`` tensor only a fingerprint is kept. ``refresh`` starts a new window.
         """
-        layouts = {e: (t.numel(), t.dtype, t.device) for e, t in values.items()}
+        layouts = {entry: _layout(tensor) for entry, tensor in values.items()}
         self._snapshots = {e: s for e, s in self._snapshots.items() if s.layout == layouts.get(e)}
         try:
             changes = self._read(values, refresh)
@@ -61,9 +62,7 @@ class Snapshots:
                 if (self._snapshots[entry].kept is None) != (entry in frozen):
                     changes[entry] = changes[entry]._replace(totals=None, exact=True)
                     del self._snapshots[entry]
-            self._take(
-                {e: t for e, t in values.items() if e not in self._snapshots}, layouts, frozen
-            )
+            self._take({e: t for e, t in values.items() if e not in self._snapshots}, frozen)
         except torch.OutOfMemoryError:
             # Give the memory back to training. The next check starts again, with fingerprints.
             self._snapshots, self._budget, self.ran_out_of_memory = {}, 0, True
@@ -107,23 +106,13 @@ class Snapshots:
                 continue
             if row is not None:
                 row = extrapolate(
-                    row,
-                    values[entry].numel(),
-                    changed=now != snapshot.baseline,
-                    nonfinite_before=snapshot.baseline.nonfinite,
-                    nonfinite_after=now.nonfinite,
-                    threshold=self._threshold,
+                    row, values[entry].numel(), snapshot.baseline, now, self._threshold
                 )
             changes[entry] = Change(now != snapshot.latest, row, exact=False)
             snapshot.latest, snapshot.baseline = now, now if refresh else snapshot.baseline
         return changes
 
-    def _take(
-        self,
-        values: Mapping[TensorEntry, Tensor],
-        layouts: Mapping[TensorEntry, tuple[object, ...]],
-        frozen: Set[TensorEntry],
-    ) -> None:
+    def _take(self, values: Mapping[TensorEntry, Tensor], frozen: Set[TensorEntry]) -> None:
         if not values:
             return
         copies = [s for s in self._snapshots.values() if s.kept is not None and s.baseline is None]
@@ -142,13 +131,15 @@ class Snapshots:
             if copy is None:
                 hashed.append(entry)
                 continue
-            self._snapshots[entry] = _Snapshot(layouts[entry], copy, cost)
+            self._snapshots[entry] = _Snapshot(_layout(tensor), copy, cost)
             room -= cost
             device_room -= 0 if copy.is_cpu else cost
         size = max(_LEAST_SAMPLED, min(_MOST_SAMPLED, _SAMPLE_BYTES // (4 * len(hashed) or 1)))
         for entry, baseline in zip(hashed, fingerprint([values[e] for e in hashed]), strict=True):
             sample = None if entry in frozen else _sample(values[entry], size)
-            self._snapshots[entry] = _Snapshot(layouts[entry], sample, 0, baseline, baseline)
+            self._snapshots[entry] = _Snapshot(
+                _layout(values[entry]), sample, 0, baseline, baseline
+            )
 
     def _copy(self, tensor: Tensor, on_device: bool, pinned: bool) -> Tensor | None:
         device = tensor.device if on_device else "cpu"
@@ -166,9 +157,8 @@ def _sample(tensor: Tensor, size: int) -> Tensor:
     stride = int(count * _GOLDEN_RATIO) | 1
     while count and math.gcd(stride, count) > 1:
         stride += 2
-    indices = torch.arange(0, min(size, count) * stride, stride, device=tensor.device) % max(
-        count, 1
-    )
+    indices = torch.arange(0, min(size, count) * stride, stride, device=tensor.device)
+    indices %= max(count, 1)
     if tensor.is_contiguous():
         return tensor.view(-1).index_select(0, indices)
     return tensor.take(indices)

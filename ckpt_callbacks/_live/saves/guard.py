@@ -102,11 +102,8 @@ class NanGuard:
             return {}
         entries = self._run.index.entries
         ignored = names_under(self._run.options.ignore, [entry.info for entry in entries.values()])
-        trained = {
-            *self._run.learning.learned(),
-            *self._at_start,
-            *filter(is_running_statistic, entries),
-        }
+        trained = {*self._run.learning.learned(), *self._at_start}
+        trained.update(filter(is_running_statistic, entries))
         return {
             name: values
             for name, entry in entries.items()

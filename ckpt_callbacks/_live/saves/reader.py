@@ -71,12 +71,8 @@ class SaveReader:
         """Returns the paths of the saves that nobody announced, with their steps."""
         self.announced, schedule = False, self._run.schedule
         step, plotted_step = schedule.step, schedule.plotted_step
-        floor = (
-            replace(self._floor, step=step, plotted_step=plotted_step)
-            if self._polls
-            else self._floor
-        )
-        arrivals = self._finder.collect(floor)
+        now = replace(self._floor, step=step, plotted_step=plotted_step)
+        arrivals = self._finder.collect(now if self._polls else self._floor)
         with ExitStack() as stack:
             diffed = self._to_diff(arrivals)
             for arrival in arrivals:

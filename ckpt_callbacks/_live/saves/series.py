@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from ckpt_callbacks._checkpoints import Checkpoint, open_checkpoint
 from ckpt_callbacks._compare import Series
-from ckpt_callbacks._core.patterns import Pattern, Patterns
+from ckpt_callbacks._compare.options import CompareOptions
+from ckpt_callbacks._core.model.patterns import Pattern, Patterns
 from ckpt_callbacks._errors import CheckpointError
 from ckpt_callbacks._live.run import Run
-from ckpt_callbacks._live.steps.optimizers import groups_of
 from ckpt_callbacks._outputs.report import Report
 from ckpt_callbacks._rules.engine import excused
 
@@ -37,14 +37,10 @@ class SavedSeries:
         if report is None:
             return None
         self._has_compared = True
-        engine, findings = self._run.engine, report.findings
-        own, failures = engine.judge_check(
-            replace(report, findings=self._run.publisher.results.findings)
-        )
-        engine.drop(failures, self._warn)
-        return replace(
-            report, findings=(excused(findings) if self._held_at_zero() else findings) + own
-        )
+        own, failures = self._run.judge_check(report)
+        self._run.engine.drop(failures, self._warn)
+        findings = excused(report.findings) if self._held_at_zero() else report.findings
+        return replace(report, findings=findings + own)
 
     def skip(self, error: CheckpointError) -> None:
         if (cause := str(error).partition(": ")[2]) not in self._skipped:
@@ -65,14 +61,14 @@ class SavedSeries:
 
     def _start(self, first: Checkpoint) -> Series:
         options = self._options
-        return Series(
-            min_steps=options.every_n_steps,
+        files = CompareOptions(
             threshold=options.threshold,
-            categories=options.categories,
-            ignore=options.ignore,
+            categories=options.categories.given,
+            ignore=options.ignore.given,
             expect_update=self._present("expect_update", options.expect_update, first),
             expect_frozen=self._present("expect_frozen", options.expect_frozen, first),
         )
+        return Series(files, options.every_n_steps)
 
     def _present(self, option: str, patterns: Patterns, first: Checkpoint) -> list[Pattern]:
         """The patterns fit the model, but a file may rightly hold only a part of it."""
@@ -84,5 +80,5 @@ class SavedSeries:
     def _held_at_zero(self) -> bool:
         counter = self._run.counter
         counter.settle()
-        groups = [group for tracked in counter.optimizers for group in groups_of(tracked)]
-        return counter.zero_rate_steps > 0 and any(group.scheduled for group in groups)
+        groups = [group for tracked in counter.optimizers for group in tracked.groups_now()]
+        return counter.zero_rate_steps > 0 and any(group.reading.scheduled for group in groups)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from ckpt_callbacks._core.dtypes import rounding_step
 from ckpt_callbacks._core.figures import TensorFigures, is_recast, is_reshaped
 from ckpt_callbacks._core.text import counted, listed
-from ckpt_callbacks._rules.files.evidence import PairEvidence
+from ckpt_callbacks._rules.evidence.files import PairEvidence
 from ckpt_callbacks._rules.rule import Claims, Rule, claim
 
 _MOST_GROUPS = 3
@@ -117,9 +117,8 @@ def dtype_changed(pair: PairEvidence) -> Claims:
 
 def _is_only_rounded(tensor: TensorFigures) -> bool:
     step = max(rounding_step(tensor.dtype), rounding_step(tensor.dtype_before or ""))
-    return not tensor.changed or (
-        tensor.relative_update is not None and tensor.relative_update <= step / 2
-    )
+    update = tensor.relative_update
+    return not tensor.changed or (update is not None and update <= step / 2)
 
 
 def _grouped(changes: Mapping[str, str]) -> str:

@@ -4,8 +4,8 @@ from ckpt_callbacks._core.figures import is_reshaped
 from ckpt_callbacks._core.model.roles import is_adapter
 from ckpt_callbacks._core.text import counted, listed
 from ckpt_callbacks._rules.declarations import declared_names
-from ckpt_callbacks._rules.files.evidence import PairEvidence
-from ckpt_callbacks._rules.files.unchanged import DYING_AWAY, adapter_untrained, has_real_updates
+from ckpt_callbacks._rules.evidence.files import PairEvidence
+from ckpt_callbacks._rules.files.unchanged import DYING_AWAY
 from ckpt_callbacks._rules.precision import precision_loss_pair
 from ckpt_callbacks._rules.rule import Claims, Rule, claim
 
@@ -48,7 +48,7 @@ def few_updated(pair: PairEvidence) -> Claims:
     moved = [name for name, tensor in judged.items() if tensor.changed]
     if len(moved) >= _FEW_TENSORS * len(judged):
         return
-    if not _has_no_better_cause(pair) or any(tiny_updates(pair)) or any(adapter_untrained(pair)):
+    if not _has_no_better_cause(pair) or any(tiny_updates(pair)) or pair.adapters.zero:
         return
     still = [name for name, tensor in judged.items() if not tensor.changed]
     total = counted(len(judged), "adapter tensor" if adapters else "tensor")
@@ -82,4 +82,4 @@ def tiny_updates(pair: PairEvidence) -> Claims:
 
 
 def _has_no_better_cause(pair: PairEvidence) -> bool:
-    return has_real_updates(pair) and not any(precision_loss_pair(pair))
+    return pair.has_real_updates and not any(precision_loss_pair(pair))

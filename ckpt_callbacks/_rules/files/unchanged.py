@@ -1,14 +1,12 @@
 """Rules on two checkpoints between which nothing has moved, or only by decay."""
 
-from collections.abc import Mapping
-
-from ckpt_callbacks._core.figures import TensorFigures
-from ckpt_callbacks._core.model.roles import is_adapter, starts_at_zero, zero_partners
+from ckpt_callbacks._core.model.roles import is_adapter, zero_partners
 from ckpt_callbacks._core.text import counted, listed
 from ckpt_callbacks._rules.declarations import declared_names
-from ckpt_callbacks._rules.evidence import once_per_check
-from ckpt_callbacks._rules.files.evidence import FileEvidence, PairEvidence
-from ckpt_callbacks._rules.rule import Claim, Claims, Rule, claim
+from ckpt_callbacks._rules.evidence.files import FileEvidence, PairEvidence, zero_adapters
+from ckpt_callbacks._rules.rule import Claims, Rule, claim
+
+DYING_AWAY = "\nThe updates had been dying away, as they do when a schedule ends at 0."
 
 NOTHING_UPDATED = Rule(
     name="nothing-updated",
@@ -51,7 +49,6 @@ ADAPTER_UNTRAINED = Rule(
 )
 
 
-DYING_AWAY = "\nThe updates had been dying away, as they do when a schedule ends at 0."
 DECAY_ONLY = Rule(
     name="decay-only",
     summary="Tensors only shrank in proportion between two checkpoints.",
@@ -69,7 +66,7 @@ DECAY_ONLY = Rule(
 
 @NOTHING_UPDATED.judges(PairEvidence)
 def nothing_updated(pair: PairEvidence) -> Claims:
-    if any(tensor.changed for tensor in pair.weights.values()) or _is_dead(pair):
+    if any(tensor.changed for tensor in pair.weights.values()) or pair.is_dead:
         return
     declared_frozen = pair.expect_frozen and not pair.trainable
     # A base model against the same base with a trained adapter: all the learning is in new names.
@@ -95,41 +92,16 @@ def nothing_updated(pair: PairEvidence) -> Claims:
 @ADAPTER_UNTRAINED.judges(PairEvidence)
 def adapter_untrained(pair: PairEvidence) -> Claims:
     if not (pair.diverged or any(nothing_updated(pair))):
-        yield from _zero_in_pair(pair)
+        yield from _still_zero(*pair.adapters)
 
 
 @ADAPTER_UNTRAINED.judges(FileEvidence)
 def adapter_untrained_file(file: FileEvidence) -> Claims:
-    return _still_zero(file.tensors, file.step)
+    return _still_zero(*zero_adapters(file.tensors, file.step))
 
 
-def has_updates(pair: PairEvidence) -> bool:
-    """Whether their size is worth judging. Each cause is reported by its most specific rule."""
-    return bool(pair.moved) and not _is_dead(pair)
-
-
-def has_real_updates(pair: PairEvidence) -> bool:
-    return has_updates(pair) and len(pair.decayed) < len(pair.moved)
-
-
-def _is_dead(pair: PairEvidence) -> bool:
-    return bool(pair.diverged) or any(each.level == "error" for each in _zero_in_pair(pair))
-
-
-@once_per_check
-def _zero_in_pair(pair: PairEvidence) -> list[Claim]:
-    later = {**pair.tensors, **pair.only_after}.items()
-    return list(_still_zero({n: t for n, t in later if n not in pair.expect_frozen}, pair.step))
-
-
-def _still_zero(tensors: Mapping[str, TensorFigures], step: int | None) -> Claims:
-    matrices = [
-        n for n, t in tensors.items() if len(t.shape) > 1 and t.values and starts_at_zero(n)
-    ]
-    zero = [n for n in matrices if not tensors[n].max_abs_after and not tensors[n].nonfinite_after]
-    if not zero or step == 0:
-        return
-    if len(zero) == len(matrices):
+def _still_zero(zero: list[str], matrices: int) -> Claims:
+    if 0 < len(zero) == matrices:
         yield claim(
             "error",
             zero,
@@ -138,20 +110,20 @@ def _still_zero(tensors: Mapping[str, TensorFigures], step: int | None) -> Claim
             "create the optimizer after adding the adapter, load adapters with is_trainable=True, "
             "check that not all labels are masked, and save the model that was trained.",
         )
-        return
-    yield claim(
-        "warning",
-        zero,
-        f"B is still zero in {len(zero):,} of {len(matrices):,} LoRA layers, which therefore have "
-        f"no effect:\n{listed(zero)}",
-        "check that these modules run in the forward pass and are in the optimizer, or take them "
-        "out of the adapter's target modules.",
-    )
+    elif zero:
+        yield claim(
+            "warning",
+            zero,
+            f"B is still zero in {len(zero):,} of {matrices:,} LoRA layers, which therefore have "
+            f"no effect:\n{listed(zero)}",
+            "check that these modules run in the forward pass and are in the optimizer, or take "
+            "them out of the adapter's target modules.",
+        )
 
 
 @DECAY_ONLY.judges(PairEvidence)
 def decay_only(pair: PairEvidence) -> Claims:
-    if not (pair.decayed and has_updates(pair)):
+    if not pair.decayed or pair.is_dead:
         return
     shrunk, explained = pair.decayed, declared_names(pair)
     # A has no gradient while its B is zero, which is healthy at first and reported after.

@@ -20,13 +20,8 @@ class Patterns:
     A regex comes compiled, or as ``re:REGEX`` where only text can be written.
     """
 
-    def __init__(
-        self, value: Patterns | Pattern | Iterable[Pattern] | None, option: str = "pattern"
-    ) -> None:
-        self._option = option
-        self.given: list[Pattern] = (
-            value.given if isinstance(value, Patterns) else _as_list(value, option)
-        )
+    def __init__(self, value: Pattern | Iterable[Pattern] | None, option: str = "pattern") -> None:
+        self._option, self.given = option, _as_list(value, option)
         self._regexes = [item for item in self.given if not isinstance(item, str)]
         if texts := [_translate(item, option) for item in self.given if isinstance(item, str)]:
             whole_segments = rf"(?:^|\.)(?:{'|'.join(texts)})(?:\.|\Z)"

@@ -1,11 +1,9 @@
 """What a live run has shown so far, as plain data. Rules read it and never change it."""
 
-import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
-from typing import TypeVar
 
 from ckpt_callbacks._core.dtypes import rounding_step
 from ckpt_callbacks._core.model.tensors import TensorInfo
@@ -18,12 +16,7 @@ from ckpt_callbacks._core.readings import (
     StepReading,
 )
 
-_Evidence = TypeVar("_Evidence")
-_Result = TypeVar("_Result")
-
 LONG_PATIENCE_FACTOR = 5
-# Steps that a tensor gets to show that something other than an optimizer updates it.
-GRACE_STEPS = 3
 
 
 class Gradient(Enum):
@@ -139,18 +132,6 @@ class RunEvidence:
             return True
         short_run = self.final and self.age < 2 * self.patience
         return short_run and tensor.idle_steps > 0 and not tensor.has_learned
-
-
-def once_per_check(function: Callable[[_Evidence], _Result]) -> Callable[[_Evidence], _Result]:
-    """For what several rules derive from the same evidence."""
-    known: weakref.WeakKeyDictionary[_Evidence, _Result] = weakref.WeakKeyDictionary()
-
-    def derived(evidence: _Evidence) -> _Result:
-        return (
-            known[evidence] if evidence in known else known.setdefault(evidence, function(evidence))
-        )
-
-    return derived
 
 
 def names_of(tensors: Iterable[TensorEvidence]) -> list[str]:

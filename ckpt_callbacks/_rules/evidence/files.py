@@ -4,14 +4,26 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from ckpt_callbacks._core.dtypes import rounding_step
 from ckpt_callbacks._core.figures import TensorFigures
 from ckpt_callbacks._core.model.names import owner_of
-from ckpt_callbacks._core.model.roles import is_statistic, may_hold_inf
+from ckpt_callbacks._core.model.roles import is_statistic, may_hold_inf, starts_at_zero
 
 # In a smaller tensor, a healthy update can point straight at zero by chance.
 _LEAST_TELLING_VALUES = 8
+
+
+class ZeroAdapters(NamedTuple):
+    zero: list[str]
+    matrices: int  # that start at zero
+
+
+def zero_adapters(tensors: Mapping[str, TensorFigures], step: int | None) -> ZeroAdapters:
+    halves = [(n, t) for n, t in tensors.items() if len(t.shape) > 1 and starts_at_zero(n)]
+    zero = [n for n, t in halves if t.values and not (t.max_abs_after or t.nonfinite_after)]
+    return ZeroAdapters([] if step == 0 else zero, sum(tensor.values > 0 for _, tensor in halves))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +35,7 @@ class FileEvidence:
     step: int | None = None
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True)
 class PairEvidence:
     """Figures for an earlier and a later checkpoint, and what the user declared about them."""
 
@@ -104,6 +116,20 @@ class PairEvidence:
             if is_new or (nans == tensor.values > 1 and not may_hold_inf(name, tensor)):
                 found[name] = tensor
         return found
+
+    @cached_property
+    def adapters(self) -> ZeroAdapters:
+        later = {**self.tensors, **self.only_after}.items()
+        return zero_adapters({n: t for n, t in later if n not in self.expect_frozen}, self.step)
+
+    @property
+    def is_dead(self) -> bool:
+        """Then no other rule on updates speaks: each cause is reported by its most specific one."""
+        return bool(self.diverged) or 0 < len(self.adapters.zero) == self.adapters.matrices
+
+    @property
+    def has_real_updates(self) -> bool:
+        return not self.is_dead and len(self.decayed) < len(self.moved)
 
     def has_learned(self, names: Sequence[str]) -> bool:
         compared = [name for name in names if name in self.tensors]

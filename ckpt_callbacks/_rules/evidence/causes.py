@@ -3,18 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
+from functools import lru_cache
 
 from ckpt_callbacks._core.dtypes import HALF_PRECISION
 from ckpt_callbacks._core.model.roles import weight_names
 from ckpt_callbacks._core.readings import GradientReading
-from ckpt_callbacks._rules.evidence import (
-    Gradient,
-    RunEvidence,
-    TensorEvidence,
-    Tensors,
-    once_per_check,
-)
+from ckpt_callbacks._rules.evidence.live import Gradient, RunEvidence, TensorEvidence, Tensors
 
+# Steps that a tensor gets to show that something other than an optimizer updates it.
+GRACE_STEPS = 3
 _NOISE_RATIO = 1e-4
 _CONVERGED_RATIO = 1e-3
 
@@ -34,7 +31,7 @@ class Cause(Enum):
     UNEXPLAINED = "do not move although their optimizer steps (not-updating)"
 
 
-@once_per_check
+@lru_cache(maxsize=1)  # most rules ask
 def idle(run: RunEvidence) -> Mapping[Cause, Tensors]:
     by_cause: dict[Cause, Tensors] = {cause: [] for cause in Cause}
     for tensor in run.trainable:
@@ -127,18 +124,12 @@ def patience_left(run: RunEvidence, *causes: Cause) -> Iterator[int]:
 
 def split_by_intent(tensors: Iterable[TensorEvidence], run: RunEvidence) -> tuple[Tensors, Tensors]:
     """Into (accidental, intended). Intent shows as eval mode while the learning modules train."""
-    others_train = any(
-        t.optimizer.held and t.gradient is Gradient.PRESENT and not _in_eval(t)
-        for t in run.trainable
-    )
+    stepped = (t for t in run.trainable if t.optimizer.held and t.gradient is Gradient.PRESENT)
+    others_train = not all(tensor.readings[GradientReading].in_eval for tensor in stepped)
     groups: tuple[Tensors, Tensors] = ([], [])
     for tensor in tensors:
-        groups[others_train and _in_eval(tensor)].append(tensor)
+        groups[others_train and tensor.readings[GradientReading].in_eval].append(tensor)
     return groups
-
-
-def _in_eval(tensor: TensorEvidence) -> bool:
-    return tensor.readings[GradientReading].in_eval
 
 
 def main_cause(tensors: Iterable[TensorEvidence], run: RunEvidence) -> Cause | None:

@@ -6,8 +6,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ckpt_callbacks._compat.accelerate import AcceleratorHooks
+from ckpt_callbacks._compat.wandb import WandbRows
 from ckpt_callbacks._errors import missing_extra
-from ckpt_callbacks._live.framework import Logging, LoopTraits, Saving
+from ckpt_callbacks._live.adapter import AUTOCAST_DTYPES, Optimizers, listed_optimizers
+from ckpt_callbacks._live.framework import Framework, Logging, LoopTraits, Saving
+from ckpt_callbacks._live.loop import LoopAdapter, Models, named_models
+from ckpt_callbacks._live.options import OptionArguments
+from ckpt_callbacks._live.steps.counter import BatchOutcome
+from ckpt_callbacks._live.steps.hooks import uncompiled
+from ckpt_callbacks._outputs.loggers import Log
 
 try:
     from accelerate import Accelerator
@@ -15,21 +22,6 @@ except ModuleNotFoundError as error:
     if error.name != "accelerate":
         raise
     raise missing_extra("accelerate") from None
-
-from ckpt_callbacks._compat.wandb import WandbRows
-from ckpt_callbacks._live.adapter import AUTOCAST_DTYPES
-from ckpt_callbacks._live.framework import (
-    Framework,
-    Models,
-    Optimizers,
-    listed_optimizers,
-    named_models,
-)
-from ckpt_callbacks._live.loop import LoopAdapter
-from ckpt_callbacks._live.options import OptionArguments
-from ckpt_callbacks._live.steps.counter import BatchOutcome
-from ckpt_callbacks._live.steps.hooks import uncompiled
-from ckpt_callbacks._outputs.loggers import Log
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

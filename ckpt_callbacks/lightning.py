@@ -9,8 +9,13 @@ from typing import TYPE_CHECKING, Any
 from ckpt_callbacks._compat.instances import is_a
 from ckpt_callbacks._compat.lightning import CheckpointHooks, plotted_step, real_optimizers
 from ckpt_callbacks._errors import missing_extra
-from ckpt_callbacks._live.adapter import AUTOCAST_DTYPES, Adapter, NotForTransformers
-from ckpt_callbacks._live.framework import Framework, Logging, LoopTraits, Saving, listed_optimizers
+from ckpt_callbacks._live.adapter import (
+    AUTOCAST_DTYPES,
+    Adapter,
+    NotForTransformers,
+    listed_optimizers,
+)
+from ckpt_callbacks._live.framework import Framework, Logging, LoopTraits, Saving
 from ckpt_callbacks._live.state import SavedState, read_state
 from ckpt_callbacks._live.steps.counter import BatchOutcome
 from ckpt_callbacks._live.steps.hooks import uncompiled

@@ -4,15 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ckpt_callbacks._live.framework import (
-    Framework,
-    LoopTraits,
-    Models,
-    Optimizers,
-    listed_optimizers,
-    named_models,
-)
-from ckpt_callbacks._live.loop import LoopAdapter
+from ckpt_callbacks._live.adapter import Optimizers, listed_optimizers
+from ckpt_callbacks._live.framework import Framework, LoopTraits
+from ckpt_callbacks._live.loop import LoopAdapter, Models, named_models
 from ckpt_callbacks._live.options import OptionArguments
 
 if TYPE_CHECKING:

@@ -5,10 +5,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ckpt_callbacks._compat.instances import is_a
 from ckpt_callbacks._compat.transformers import ModelSaveHooks, calling_trainer, ending_on_error
 from ckpt_callbacks._errors import missing_extra
-from ckpt_callbacks._live.framework import Logging, Saving
+from ckpt_callbacks._live.adapter import (
+    AUTOCAST_DTYPES,
+    Adapter,
+    NotForLightning,
+    listed_optimizers,
+)
+from ckpt_callbacks._live.framework import Framework, Logging, Saving
 from ckpt_callbacks._live.run import Run
+from ckpt_callbacks._live.steps.counter import BatchOutcome
 
 try:
     from transformers import TrainerCallback
@@ -16,11 +24,6 @@ except ModuleNotFoundError as error:
     if error.name != "transformers":
         raise
     raise missing_extra("transformers") from None
-
-from ckpt_callbacks._compat.instances import is_a
-from ckpt_callbacks._live.adapter import AUTOCAST_DTYPES, Adapter, NotForLightning
-from ckpt_callbacks._live.framework import Framework, listed_optimizers
-from ckpt_callbacks._live.steps.counter import BatchOutcome
 
 __all__ = ["ParamUpdateMonitor"]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from ckpt_callbacks._checkpoints import deepspeed, layout, limits, paths
+from ckpt_callbacks._checkpoints import deepspeed, layout, limits, models, paths
 from ckpt_callbacks._checkpoints.faults import (
     FormatError,
     NotWeightsError,
@@ -16,15 +16,7 @@ from ckpt_callbacks._checkpoints.faults import (
 )
 from ckpt_callbacks._checkpoints.files import OpenFiles, parse_json, read_text
 from ckpt_callbacks._checkpoints.layout import Part
-from ckpt_callbacks._checkpoints.models import (
-    ALL_MODELS,
-    TOP_LEVEL,
-    Choice,
-    UnknownKeyError,
-    choose_model,
-    merged,
-    unknown_key,
-)
+from ckpt_callbacks._checkpoints.models import Choice
 from ckpt_callbacks._checkpoints.paths import Entry
 from ckpt_callbacks._checkpoints.shards import SHARD
 from ckpt_callbacks._checkpoints.steps import is_numbered, step_from_content, step_from_name
@@ -75,9 +67,6 @@ class Checkpoint:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def __repr__(self) -> str:
-        return f"<Checkpoint {self.path!r}: {counted(len(self.tensors), 'tensor')}>"
 
     def _left_out(self) -> list[str]:
         by_reason: dict[str, list[str]] = {}
@@ -144,7 +133,7 @@ def _read(part: Part, key: str | None, files: OpenFiles) -> Choice:
     path = part.entry.path
     with blaming(path):
         if part.read is not None:
-            return choose_model(path, part.read(path, files), key)
+            return models.choose_model(path, part.read(path, files), key)
         entries = paths.listing(path)
         choice = _choose_part(path, _parts(path, entries), key, files)
         if choice.step is None and TRAINER_STATE in entries:
@@ -181,23 +170,25 @@ def _parts(folder: str, entries: dict[str, Entry]) -> list[Part]:
 
 
 def _choose_part(folder: str, parts: list[Part], key: str | None, files: OpenFiles) -> Choice:
-    if key == ALL_MODELS and len(parts) > 1:
-        models = {part.key: _read(part, None, files).tensors for part in parts}
-        return Choice(merged(models), key)
+    if key == models.ALL_MODELS and len(parts) > 1:
+        tensors = {part.key: _read(part, None, files).tensors for part in parts}
+        return Choice(models.merged(tensors), key)
     named = _named_part(parts, key) if key else None
     try:
         part, choice = _first_with_weights(*(named or (parts, key)), files)
-    except UnknownKeyError as error:
+    except models.UnknownKeyError as error:
         if named or len(parts) == 1:
             raise
-        raise unknown_key(folder, key or "", [*(p.key for p in parts), *error.keys]) from None
+        raise models.unknown_key(
+            folder, key or "", [*(p.key for p in parts), *error.keys]
+        ) from None
     if choice.step is None:
         choice.step = step_from_name(part.entry.name)
     others = [other.key for other in (parts if named else parts[parts.index(part) :])]
     others.remove(part.key)
     if others or named:
         inner = [f"{part.key}/{other}" for other in choice.other_keys]
-        is_whole = choice.key in (None, TOP_LEVEL) or (not inner and key in (None, part.key))
+        is_whole = choice.key in (None, models.TOP_LEVEL) or (not inner and key in (None, part.key))
         choice.key = part.key if is_whole else f"{part.key}/{choice.key}"
         choice.other_keys = inner + others
     return choice

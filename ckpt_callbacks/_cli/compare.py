@@ -7,7 +7,7 @@ import typer
 from ckpt_callbacks._cli import console
 from ckpt_callbacks._cli import options as flags
 from ckpt_callbacks._core.model.patterns import Patterns
-from ckpt_callbacks._outputs.terminal import report_lines
+from ckpt_callbacks._outputs.terminal.report import DEFAULT_TOP, report_lines
 
 
 def compare(
@@ -22,9 +22,7 @@ def compare(
     expect_frozen: flags.ExpectFrozen = None,
     severity: flags.Severities = None,
     fail_on: flags.FailLevel = flags.Level.error,
-    top: Annotated[
-        int, flags.output_flag(min=0, metavar="N", help="List the N tensors that moved most.")
-    ] = 5,
+    top: flags.Top = DEFAULT_TOP,
     show: flags.Show = None,
     everything: flags.Everything = False,
     as_json: flags.AsJson = False,

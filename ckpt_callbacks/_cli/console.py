@@ -143,7 +143,6 @@ class ProgressBar:
             self._bar = None
 
     def _start(self, share: float) -> progress.Progress:
-
         bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),

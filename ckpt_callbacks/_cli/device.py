@@ -52,7 +52,6 @@ def device(
 
 
 def _read_report(path: Path) -> DeviceReport:
-
     try:
         with path.expanduser().open("rb") as file:
             content = file.read(_LARGEST_REPORT_BYTES + 1)

@@ -9,9 +9,9 @@ from ckpt_callbacks._cli import console
 from ckpt_callbacks._cli import options as flags
 from ckpt_callbacks._cli.curves import Curves
 from ckpt_callbacks._errors import CheckpointError
-from ckpt_callbacks._outputs.html import history_html
+from ckpt_callbacks._outputs.html.page import history_html
 from ckpt_callbacks._outputs.report import Report
-from ckpt_callbacks._outputs.terminal_history import history_lines
+from ckpt_callbacks._outputs.terminal.history import history_lines
 
 
 def history(

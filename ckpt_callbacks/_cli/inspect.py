@@ -7,7 +7,7 @@ import typer
 from ckpt_callbacks._cli import console
 from ckpt_callbacks._cli import options as flags
 from ckpt_callbacks._core.model.patterns import Patterns
-from ckpt_callbacks._outputs.terminal_contents import contents_lines
+from ckpt_callbacks._outputs.terminal.contents import contents_lines
 
 
 def inspect(

@@ -15,64 +15,31 @@ class Level(str, Enum):
     never = "never"
 
 
-def output_flag(*names: str, **settings: Any) -> Any:
-    return typer.Option(*names, rich_help_panel=_OUTPUT, **settings)
+def flag(panel: str, metavar: str | None, text: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, metavar=metavar, rich_help_panel=panel, help=text, **settings)
 
 
-def _repeated(metavar: str, panel: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, rich_help_panel=panel, help=text, show_default=False)
+_KEY = "Which model to read from a checkpoint that holds several, such as ema."
+_SPEC = "A preset (kind, modules, framepack), or NAME=PATTERN,PATTERN once for each category."
+_THRESHOLD = "A value has changed when it moved by more than this."
+_SEVERITY = "Set a rule to error, warning, info or off. Repeatable."
+_Texts = list[str] | None
 
-
-Key = Annotated[
-    str | None,
-    typer.Option(
-        "--key",
-        metavar="KEY",
-        rich_help_panel=_TENSORS,
-        help="Which model to read from a checkpoint that holds several, such as ema.",
-    ),
-]
-Ignore = Annotated[
-    list[str] | None, _repeated("PATTERN", _TENSORS, "Leave these tensors out. Repeatable.")
-]
-CategoryFlags = Annotated[
-    list[str] | None,
-    _repeated(
-        "SPEC",
-        _TENSORS,
-        "A preset (kind, modules, framepack), or NAME=PATTERN,PATTERN once for each category.",
-    ),
-]
-Threshold = Annotated[
-    float,
-    typer.Option(
-        metavar="X",
-        rich_help_panel=_CHECKS,
-        help="A value has changed when it moved by more than this.",
-    ),
-]
-ExpectUpdate = Annotated[
-    list[str] | None, _repeated("PATTERN", _CHECKS, "Something here must learn. Repeatable.")
-]
-ExpectFrozen = Annotated[
-    list[str] | None, _repeated("PATTERN", _CHECKS, "Nothing here may change. Repeatable.")
-]
-Severities = Annotated[
-    list[str] | None,
-    _repeated("RULE=LEVEL", _CHECKS, "Set a rule to error, warning, info or off. Repeatable."),
-]
-FailLevel = Annotated[
-    Level,
-    typer.Option(rich_help_panel=_CHECKS, help="The lowest level of finding that exits with 1."),
-]
-AsJson = Annotated[bool, output_flag("--json", help="Print JSON instead.")]
-Everything = Annotated[bool, output_flag("--all", help="List every tensor.")]
-Show = Annotated[
-    list[str] | None, _repeated("PATTERN", _OUTPUT, "Give detail for these tensors. Repeatable.")
-]
-Html = Annotated[Path | None, output_flag(metavar="FILE", help="Also write an HTML report.")]
+Key = Annotated[str | None, flag(_TENSORS, "KEY", _KEY, "--key")]
+Ignore = Annotated[_Texts, flag(_TENSORS, "PATTERN", "Leave these tensors out. Repeatable.")]
+CategoryFlags = Annotated[_Texts, flag(_TENSORS, "SPEC", _SPEC)]
+Threshold = Annotated[float, flag(_CHECKS, "X", _THRESHOLD)]
+ExpectUpdate = Annotated[_Texts, flag(_CHECKS, "PATTERN", "Something here must learn. Repeatable.")]
+ExpectFrozen = Annotated[_Texts, flag(_CHECKS, "PATTERN", "Nothing here may change. Repeatable.")]
+Severities = Annotated[_Texts, flag(_CHECKS, "RULE=LEVEL", _SEVERITY)]
+FailLevel = Annotated[Level, flag(_CHECKS, None, "The lowest level of finding that exits with 1.")]
+AsJson = Annotated[bool, flag(_OUTPUT, None, "Print JSON instead.", "--json")]
+Everything = Annotated[bool, flag(_OUTPUT, None, "List every tensor.", "--all")]
+Top = Annotated[int, flag(_OUTPUT, "N", "List the N tensors that moved most.", min=0)]
+Show = Annotated[_Texts, flag(_OUTPUT, "PATTERN", "Give detail for these tensors. Repeatable.")]
+Html = Annotated[Path | None, flag(_OUTPUT, "FILE", "Also write an HTML report.")]
 LogDir = Annotated[
-    str | None, output_flag(metavar="DIR", help="Also write the curves there, for TensorBoard.")
+    str | None, flag(_OUTPUT, "DIR", "Also write the curves there, for TensorBoard.")
 ]
 RunFolder = Annotated[
     str, typer.Argument(metavar="DIR", help="The run's folder of checkpoints, or its URL.")

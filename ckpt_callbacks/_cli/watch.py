@@ -20,12 +20,13 @@ from ckpt_callbacks._cli.curves import Curves
 from ckpt_callbacks._core.text import counted
 from ckpt_callbacks._errors import CheckpointError, Failsafe
 from ckpt_callbacks._outputs.report import Report
-from ckpt_callbacks._outputs.terminal_history import WatchLog
+from ckpt_callbacks._outputs.terminal.history import WatchLog
 
 if TYPE_CHECKING:
     from ckpt_callbacks._checkpoints import Checkpoint
 
 _TIMING = "Timing"
+_STOP = "End at the first finding that reaches --fail-on."
 _REST_SECONDS = 1.0
 
 
@@ -36,7 +37,7 @@ def _seconds(value: float | None) -> float | None:
 
 
 def _duration(text: str) -> Any:
-    return typer.Option(metavar="S", callback=_seconds, rich_help_panel=_TIMING, help=text)
+    return flags.flag(_TIMING, "S", text, callback=_seconds)
 
 
 def watch(
@@ -46,14 +47,7 @@ def watch(
     stop_after_idle: Annotated[
         float | None, _duration("End when no checkpoint has arrived for this many seconds.")
     ] = None,
-    stop_on_finding: Annotated[
-        bool,
-        typer.Option(
-            "--stop-on-finding",
-            rich_help_panel=_TIMING,
-            help="End at the first finding that reaches --fail-on.",
-        ),
-    ] = False,
+    stop_on_finding: Annotated[bool, flags.flag(_TIMING, None, _STOP, "--stop-on-finding")] = False,
     key: flags.Key = None,
     ignore: flags.Ignore = None,
     categories: flags.CategoryFlags = None,

@@ -10,7 +10,7 @@ from ckpt_callbacks._compare.streaming import Progress, count_nans, measure_pair
 from ckpt_callbacks._core.contents import CheckpointContents, GroupContents, TensorContents
 from ckpt_callbacks._core.finding import apply_severity
 from ckpt_callbacks._rules.engine import Engine
-from ckpt_callbacks._rules.evidence.files import FileEvidence
+from ckpt_callbacks._rules.file_evidence import FileEvidence
 
 
 def inspect_checkpoint(

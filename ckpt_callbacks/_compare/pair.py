@@ -11,15 +11,7 @@ from ckpt_callbacks._compare.plan import Plan, inline
 from ckpt_callbacks._compare.sides import Side, Source, both_sides
 from ckpt_callbacks._compare.streaming import Pair, Progress, count_nans, measure_pairs
 from ckpt_callbacks._core.categories import Categories, CategorySpec
-from ckpt_callbacks._core.figures import (
-    GroupFigures,
-    TensorFigures,
-    Total,
-    Totals,
-    group_figures,
-    reshaped,
-    tensor_figures,
-)
+from ckpt_callbacks._core.figures import GroupFigures, TensorFigures, Total, Totals, reshaped
 from ckpt_callbacks._core.finding import apply_severity
 from ckpt_callbacks._core.model.kinds import kinds_of
 from ckpt_callbacks._core.model.patterns import PatternList
@@ -27,7 +19,7 @@ from ckpt_callbacks._core.text import printable
 from ckpt_callbacks._errors import warn
 from ckpt_callbacks._outputs.report import Report
 from ckpt_callbacks._rules.engine import Engine
-from ckpt_callbacks._rules.evidence.files import PairEvidence
+from ckpt_callbacks._rules.file_evidence import PairEvidence
 from ckpt_callbacks._rules.files.trend import Trend
 
 
@@ -121,7 +113,7 @@ def compare_sides(
         members.setdefault(tensor.category, []).append(name)
 
     def group(names: Sequence[str]) -> GroupFigures:
-        return group_figures(np.array([rows[n] for n in names]), [tensors[n] for n in names])
+        return GroupFigures.of(np.array([rows[n] for n in names]), [tensors[n] for n in names])
 
     return Report(
         summary=group(list(tensors)),
@@ -182,16 +174,8 @@ def describe(
 ) -> dict[str, TensorFigures]:
     kinds = kinds_of({name: later.shape for name, (_, later) in pairs.items()}, owners)
     return {
-        name: tensor_figures(
-            rows[name],
-            shape=later.shape,
-            shape_before=earlier.shape,
-            dtype=later.dtype,
-            dtype_before=earlier.dtype,
-            category=categories.of(name, kinds[name]),
-            kind=kinds[name],
-        )
-        for name, (earlier, later) in pairs.items()
+        name: TensorFigures.of(rows[name], *pairs[name], categories.of(name, kind), kind)
+        for name, kind in kinds.items()
     }
 
 

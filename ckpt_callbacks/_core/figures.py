@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,6 +45,13 @@ _AFTER_SIDE = [Total.NONFINITE_AFTER, Total.FINITE_AFTER, Total.ABS_AFTER, Total
 _LEAST_SQUARES = 1e-300
 
 
+class Shaped(Protocol):
+    @property
+    def shape(self) -> Sequence[int]: ...
+    @property
+    def dtype(self) -> object: ...
+
+
 class Fingerprint(NamedTuple):
     digest: int
     nonfinite: int
@@ -79,6 +86,23 @@ class TensorFigures(_Figures):
     category: str
     kind: str
 
+    @classmethod
+    def of(
+        cls, row: Totals, old: Shaped, new: Shaped, category: str, kind: str, exact: bool = True
+    ) -> "TensorFigures":
+        totals = row.tolist()
+        return cls(
+            changed=totals[Total.CHANGED] > 0 or old.shape != new.shape,
+            shape=tuple(new.shape),
+            shape_before=tuple(old.shape),
+            dtype=dtype_name(new.dtype),
+            dtype_before=dtype_name(old.dtype),
+            category=category,
+            kind=kind,
+            exact=exact,
+            **_value_figures(totals),
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class GroupFigures(_Figures):
@@ -89,6 +113,17 @@ class GroupFigures(_Figures):
     update_rate: float | None
     trainable_fraction: float | None = None
     learning_fraction: float | None = None
+
+    @classmethod
+    def of(cls, rows: Totals, tensors: Sequence[TensorFigures]) -> "GroupFigures":
+        changed = sum(tensor.changed for tensor in tensors)
+        return cls(
+            tensors=len(tensors),
+            changed=changed,
+            update_rate=_ratio(changed, len(tensors)),
+            exact=all(tensor.exact for tensor in tensors),
+            **_value_figures(merge(rows).tolist()),
+        )
 
 
 def is_reshaped(tensor: TensorFigures) -> bool:
@@ -140,45 +175,6 @@ def extrapolate(
     row[Total.CHANGED] = max(row[Total.CHANGED], proven, changed and threshold == 0)
     row[Total.DIFFERENT] = max(row[Total.DIFFERENT], proven, changed)
     return row
-
-
-def tensor_figures(
-    row: Totals,
-    *,
-    shape: Sequence[int],
-    dtype: object,
-    category: str,
-    kind: str,
-    exact: bool = True,
-    shape_before: Sequence[int] | None = None,
-    dtype_before: object = None,
-) -> TensorFigures:
-    """``dtype`` is a torch dtype or its name."""
-    totals = row.tolist()
-    shape = tuple(shape)
-    shape_before = shape if shape_before is None else tuple(shape_before)
-    return TensorFigures(
-        changed=totals[Total.CHANGED] > 0 or shape != shape_before,
-        shape=shape,
-        shape_before=shape_before,
-        dtype=dtype_name(dtype),
-        dtype_before=dtype_name(dtype_before or dtype),
-        category=category,
-        kind=kind,
-        exact=exact,
-        **_value_figures(totals),
-    )
-
-
-def group_figures(rows: Totals, tensors: Sequence[TensorFigures]) -> GroupFigures:
-    changed = sum(tensor.changed for tensor in tensors)
-    return GroupFigures(
-        tensors=len(tensors),
-        changed=changed,
-        update_rate=_ratio(changed, len(tensors)),
-        exact=all(tensor.exact for tensor in tensors),
-        **_value_figures(merge(rows).tolist()),
-    )
 
 
 def _value_figures(totals: list[float]) -> dict[str, Any]:

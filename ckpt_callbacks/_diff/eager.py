@@ -11,16 +11,10 @@ from ckpt_callbacks._core.figures import Total
 from ckpt_callbacks._diff.careful import careful_totals
 from ckpt_callbacks._diff.fingerprint import FLOAT_BITS, SEGMENT, Digests, segment_keys
 from ckpt_callbacks._diff.measurement import COLUMNS, TIES, Measurement
-from ckpt_callbacks._diff.pieces import (
-    Piece,
-    batches,
-    chunk_size,
-    flat_range,
-    gather,
-    grouped,
-    segments_of,
-)
+from ckpt_callbacks._diff.pieces import Piece, batches, flat_range, gather, grouped, segments_of
 
+_CPU_CHUNK = 3 << 16  # the scratch for this many values stays in cache
+_ACCELERATOR_CHUNK = 1 << 21  # enough work to hide a kernel launch
 # The float64 pass holds many wide temporaries, so it takes this fraction of a chunk at a time.
 _CAREFUL_SHARE = 4
 _LOW_HALF = (1 << 32) - 1
@@ -44,7 +38,7 @@ def _quick_pass(job: Measurement, pieces: list[Piece], device: torch.device) -> 
     """Measure in float32, and return the pieces for which that is not enough."""
     by_fit = grouped(pieces, partial(_fits_float32, job))
     narrow, wide = by_fit.get(True, []), by_fit.get(False, [])
-    plan = batches(narrow, chunk_size(device), job.likeness)
+    plan = batches(narrow, _chunk_size(device), job.likeness)
     if not plan:
         return wide
     done = [piece for batch in plan for piece in batch]
@@ -101,7 +95,7 @@ def _largest(magnitudes: Tensor, out: Tensor) -> None:
 def _careful_pass(job: Measurement, pieces: list[Piece], device: torch.device) -> None:
     if device.type == "mps":  # which has no float64
         device = torch.device("cpu")
-    plan = batches(pieces, chunk_size(device) // _CAREFUL_SHARE, job.likeness)
+    plan = batches(pieces, _chunk_size(device) // _CAREFUL_SHARE, job.likeness)
     if not plan:
         return
     owners = [piece.owner for batch in plan for piece in batch]
@@ -114,7 +108,7 @@ def _careful_pass(job: Measurement, pieces: list[Piece], device: torch.device) -
 
 def _refresh(job: Measurement, pieces: list[Piece], device: torch.device) -> None:
     in_flight = False
-    for batch in batches(pieces, chunk_size(device), job.likeness):
+    for batch in batches(pieces, _chunk_size(device), job.likeness):
         targets = [flat_range(job.befores[owner], *span) for owner, *span in batch]
         sources = [flat_range(job.afters[owner], *span) for owner, *span in batch]
         to_host = targets[0].is_cpu and device.type != "cpu"
@@ -132,7 +126,7 @@ def _torch_sums(job: Digests, pieces: list[Piece], device: torch.device) -> None
     for owner, _, stop in pieces:
         whole = stop - stop % SEGMENT
         cut += [Piece(owner, 0, whole), Piece(owner, whole, stop)]
-    plan = batches(cut, chunk_size(device), lambda owner: tensors[owner].dtype)
+    plan = batches(cut, _chunk_size(device), lambda owner: tensors[owner].dtype)
     segments = segments_of([piece for batch in plan for piece in batch], SEGMENT)
     keys = torch.from_numpy(segment_keys()).to(device, torch.int64, non_blocking=True)
     out = torch.zeros(2, len(segments), dtype=torch.int64, device=device)
@@ -170,3 +164,7 @@ def _words(values: Tensor) -> tuple[Tensor, Tensor | None]:
 def _folded(words: Tensor) -> Tensor:
     """Repeat the high half in the low one, since two changes of the top bit alone would cancel."""
     return words ^ ((words >> 32) & _LOW_HALF)
+
+
+def _chunk_size(device: torch.device) -> int:
+    return _CPU_CHUNK if device.type == "cpu" else _ACCELERATOR_CHUNK

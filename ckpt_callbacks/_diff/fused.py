@@ -43,8 +43,7 @@ _values_seen = 0
 
 def expect_work(values: int) -> bool:
     """Announce work that will arrive in chunks. Returns whether they should all run fused."""
-    _note_large(values)
-    return _values_seen >= _WORTH_OVER_TIME and _has_numba()
+    return worthwhile(values if values >= _WORTH_AT_ONCE else 0) and _has_numba()
 
 
 def _has_numba() -> bool:
@@ -54,17 +53,10 @@ def _has_numba() -> bool:
         return False
 
 
-def _note_large(values: int) -> None:
-    global _values_seen
-    if values >= _WORTH_AT_ONCE:
-        _values_seen = max(_values_seen, _WORTH_OVER_TIME)
-
-
 def worthwhile(values: int) -> bool:
     """Count this much work, and say whether the process has had enough to load numba for it."""
     global _values_seen
-    _values_seen += values
-    _note_large(values)
+    _values_seen += _WORTH_OVER_TIME if values >= _WORTH_AT_ONCE else values
     return _values_seen >= _WORTH_OVER_TIME
 
 

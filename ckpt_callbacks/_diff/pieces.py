@@ -12,8 +12,6 @@ from torch import Tensor
 
 _Key = TypeVar("_Key")
 
-_CPU_CHUNK = 3 << 16  # the scratch for this many values stays in cache
-_ACCELERATOR_CHUNK = 1 << 21  # enough work to hide a kernel launch
 _MOST_DENSIFIED = 1 << 28
 # These pack several values in a byte, or have no arithmetic, so their bits are compared.
 _OPAQUE = {
@@ -87,10 +85,6 @@ def undisturbed() -> Iterator[None]:
             if torch.is_autocast_enabled(device_type):
                 stack.enter_context(torch.autocast(device_type, enabled=False))
         yield
-
-
-def chunk_size(device: torch.device) -> int:
-    return _CPU_CHUNK if device.type == "cpu" else _ACCELERATOR_CHUNK
 
 
 def whole_pieces(tensors: Sequence[Tensor]) -> list[Piece]:

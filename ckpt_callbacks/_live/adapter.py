@@ -1,10 +1,13 @@
 """What every framework's ``ParamUpdateMonitor`` has in common."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch.optim import Optimizer
 
 from ckpt_callbacks._checkpoints.paths import as_text
+from ckpt_callbacks._compat.optimizers import innermost
 from ckpt_callbacks._core.device import DeviceReport
 from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._live.framework import Framework
@@ -14,6 +17,7 @@ from ckpt_callbacks._live.publisher import Results
 from ckpt_callbacks._live.state import SavedState
 from ckpt_callbacks._outputs.report import Report
 
+Optimizers = Optimizer | Sequence[Optimizer] | Mapping[Any, Optimizer] | None
 AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -117,3 +121,10 @@ class Adapter:
     def __getstate__(self) -> dict[str, Any]:
         # Hooks, writers and snapshots belong to this process.
         return {**vars(self), "_monitor": None}
+
+
+def listed_optimizers(optimizer: Optimizers) -> list[Optimizer]:
+    if isinstance(optimizer, Mapping | list | tuple):
+        several = optimizer.values() if isinstance(optimizer, Mapping) else optimizer
+        return list(map(innermost, several))
+    return [] if optimizer is None else [innermost(optimizer)]

@@ -1,19 +1,15 @@
 """What an adapter tells the monitor about its framework."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.tensorboard import SummaryWriter
 
-from ckpt_callbacks._compat.optimizers import innermost
 from ckpt_callbacks._compat.patching import SaveHooks
 from ckpt_callbacks._outputs.loggers import Log
-
-Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
-Optimizers = Optimizer | Sequence[Optimizer] | Mapping[Any, Optimizer] | None
 
 
 class Logging(NamedTuple):
@@ -55,30 +51,3 @@ class Framework(NamedTuple):
     first_step: int = 0  # where a resumed run starts, when there is no saved monitor state
     progress: Callable[[], float | None] = lambda: None
     autocast_dtype: torch.dtype | None = None
-
-
-def named_models(model: Models | None) -> dict[str, nn.Module]:
-    """Several models are told apart by their keys, or by their places in the list."""
-    if model is None:
-        raise TypeError(
-            "This ParamUpdateMonitor is for your own loop, and needs the model and the optimizer. "
-            "For a Trainer, import it from ckpt_callbacks.lightning or ckpt_callbacks.transformers."
-        )
-    if isinstance(model, Mapping):
-        models = {str(key): value for key, value in model.items()}
-    elif isinstance(model, list | tuple):
-        models = {str(index) if len(model) > 1 else "": value for index, value in enumerate(model)}
-    else:
-        models = {"": model}  # type: ignore[dict-item]
-    wrong = [type(value).__name__ for value in models.values() if not isinstance(value, nn.Module)]
-    if wrong or not models:
-        found = wrong[0] if wrong else "an empty collection"
-        raise TypeError(f"model must be an nn.Module, or a list or dict of them, not {found}")
-    return models
-
-
-def listed_optimizers(optimizer: Optimizers) -> list[Optimizer]:
-    if isinstance(optimizer, Mapping | list | tuple):
-        several = optimizer.values() if isinstance(optimizer, Mapping) else optimizer
-        return list(map(innermost, several))
-    return [] if optimizer is None else [innermost(optimizer)]

@@ -16,8 +16,8 @@ from ckpt_callbacks._core.readings import (
     StepReading,
 )
 from ckpt_callbacks._live.options import MonitorOptions
-from ckpt_callbacks._rules.evidence.causes import GRACE_STEPS
-from ckpt_callbacks._rules.evidence.live import Gradient, RunEvidence, TensorEvidence, Tensors
+from ckpt_callbacks._rules.causes import GRACE_STEPS
+from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence, Tensors
 
 _ABSENT = (Gradient.NONE, Gradient.DISCARDED, Gradient.ZERO)
 

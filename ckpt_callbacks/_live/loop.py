@@ -5,8 +5,10 @@ from __future__ import annotations
 import operator
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
+
+from torch import nn
 
 from ckpt_callbacks._errors import ParamUpdateWarning
 from ckpt_callbacks._live.adapter import Adapter, NotForLightning, NotForTransformers
@@ -17,6 +19,8 @@ from ckpt_callbacks._live.steps.hooks import uncompiled
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
 
 # More steps of one optimizer than a batch plausibly holds.
 _STEPS_UNTIL_FORGOTTEN = 20
@@ -98,3 +102,23 @@ class LoopAdapter(Adapter, NotForLightning, NotForTransformers):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_reminder": None}
+
+
+def named_models(model: Models | None) -> dict[str, nn.Module]:
+    """Several models are told apart by their keys, or by their places in the list."""
+    if model is None:
+        raise TypeError(
+            "This ParamUpdateMonitor is for your own loop, and needs the model and the optimizer. "
+            "For a Trainer, import it from ckpt_callbacks.lightning or ckpt_callbacks.transformers."
+        )
+    if isinstance(model, Mapping):
+        models = {str(key): value for key, value in model.items()}
+    elif isinstance(model, list | tuple):
+        models = {str(index) if len(model) > 1 else "": value for index, value in enumerate(model)}
+    else:
+        models = {"": model}  # type: ignore[dict-item]
+    wrong = [type(value).__name__ for value in models.values() if not isinstance(value, nn.Module)]
+    if wrong or not models:
+        found = wrong[0] if wrong else "an empty collection"
+        raise TypeError(f"model must be an nn.Module, or a list or dict of them, not {found}")
+    return models

@@ -14,8 +14,8 @@ from ckpt_callbacks._live.sinks import open_sinks
 from ckpt_callbacks._live.steps.schedule import Schedule
 from ckpt_callbacks._outputs.report import Report
 from ckpt_callbacks._outputs.sinks import Sink
-from ckpt_callbacks._rules.coverage import MonitorFault
 from ckpt_callbacks._rules.engine import Engine
+from ckpt_callbacks._rules.live.coverage import MonitorFault
 
 
 @dataclass

@@ -8,13 +8,7 @@ import numpy as np
 
 from ckpt_callbacks._core.categories import Categories
 from ckpt_callbacks._core.check import ParameterState
-from ckpt_callbacks._core.figures import (
-    GroupFigures,
-    TensorFigures,
-    Totals,
-    group_figures,
-    tensor_figures,
-)
+from ckpt_callbacks._core.figures import GroupFigures, TensorFigures, Totals
 from ckpt_callbacks._core.readings import (
     DeltaReading,
     GradientReading,
@@ -24,7 +18,7 @@ from ckpt_callbacks._core.readings import (
 from ckpt_callbacks._core.text import counted
 from ckpt_callbacks._live.learning import LearningTracker
 from ckpt_callbacks._outputs.report import Report
-from ckpt_callbacks._rules.evidence.live import Gradient, RunEvidence, TensorEvidence
+from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence
 
 _FROZEN = ParameterState()
 
@@ -47,14 +41,8 @@ def live_report(learning: LearningTracker, categories: Categories) -> Report:
         if movement.measured and not movement.unread:
             totals = tensor.readings[DeltaReading].totals
             members[category][name] = members["all"][name] = totals
-            tensors[name] = tensor_figures(
-                totals,
-                shape=info.shape,
-                dtype=info.dtype,
-                category=category,
-                kind=info.kind,
-                exact=not movement.estimated,
-            )
+            exact = not movement.estimated
+            tensors[name] = TensorFigures.of(totals, info, info, category, info.kind, exact)
         is_learning = name in learned and name in tensors and tensors[name].changed
         parameters[name] = _state(tensor, is_learning) if tensor.trainable else _FROZEN
 
@@ -62,7 +50,7 @@ def live_report(learning: LearningTracker, categories: Categories) -> Report:
         rows = members[category]
         learners = sum(parameters[name].learning for name in rows)
         return replace(
-            group_figures(np.array(list(rows.values())), [tensors[name] for name in rows]),
+            GroupFigures.of(np.array(list(rows.values())), [tensors[name] for name in rows]),
             trainable_fraction=trainable / total if total else 0.0,
             learning_fraction=learners / len(rows) if rows else 0.0,
         )

@@ -13,7 +13,7 @@ from ckpt_callbacks._device.check import startup_check
 from ckpt_callbacks._live.probes.forward import ForwardHooks
 from ckpt_callbacks._live.run import Run
 from ckpt_callbacks._outputs.device import device_line, odd_ranks
-from ckpt_callbacks._rules.evidence.live import names_of
+from ckpt_callbacks._rules.evidence import names_of
 
 
 class DeviceCheck:

@@ -12,7 +12,7 @@ from ckpt_callbacks._live.reporting import live_report
 from ckpt_callbacks._live.run import Run
 from ckpt_callbacks._live.steps.schedule import OVERDUE_TO_JUDGE
 from ckpt_callbacks._outputs.report import Report
-from ckpt_callbacks._rules.evidence.live import RunEvidence
+from ckpt_callbacks._rules.evidence import RunEvidence
 
 
 class Outcome(NamedTuple):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ckpt_callbacks._core.check import Check
 from ckpt_callbacks._outputs.html.page import notebook_html, report_html
-from ckpt_callbacks._outputs.terminal import report_text
+from ckpt_callbacks._outputs.terminal.report import report_lines
 
 
 class Report(Check):
@@ -22,7 +22,7 @@ class Report(Check):
         return notebook_html(self)
 
     def __repr__(self) -> str:
-        return report_text(self)
+        return "\n".join(line.plain for line in report_lines(self))
 
 
 def write_page(path: str | os.PathLike[str], page: str) -> None:

@@ -15,7 +15,7 @@ from ckpt_callbacks._core.model.names import owner_of
 from ckpt_callbacks._core.repeats import episodes_of
 from ckpt_callbacks._core.text import shape
 from ckpt_callbacks._rules.catalog import RULES
-from ckpt_callbacks._rules.evidence.files import PairEvidence
+from ckpt_callbacks._rules.file_evidence import PairEvidence
 
 ABSENT = -1
 

@@ -6,20 +6,9 @@ from typing import Any
 
 from ckpt_callbacks._core.arguments import checked_choice
 from ckpt_callbacks._core.finding import Override
-from ckpt_callbacks._rules import (
-    coverage,
-    declarations,
-    device,
-    freezing,
-    gradients,
-    membership,
-    precision,
-    saves,
-    stepping,
-    updates,
-    weights,
-)
+from ckpt_callbacks._rules import declarations, device, precision, saves, weights
 from ckpt_callbacks._rules.files import layout, small, trend, unchanged
+from ckpt_callbacks._rules.live import coverage, freezing, gradients, membership, stepping, updates
 from ckpt_callbacks._rules.rule import Rule
 
 # Each module with its section of the manual. Findings of one level come in this order.

@@ -7,15 +7,9 @@ from typing import TypeVar
 from ckpt_callbacks._core.finding import Severity
 from ckpt_callbacks._core.model.roles import is_called_a_copy
 from ckpt_callbacks._core.text import counted, listed, printable
-from ckpt_callbacks._rules.evidence.causes import GRACE_STEPS, Cause, cause_of, main_cause
-from ckpt_callbacks._rules.evidence.files import PairEvidence
-from ckpt_callbacks._rules.evidence.live import (
-    Gradient,
-    RunEvidence,
-    TensorEvidence,
-    Tensors,
-    names_of,
-)
+from ckpt_callbacks._rules.causes import GRACE_STEPS, Cause, cause_of, main_cause
+from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence, Tensors, names_of
+from ckpt_callbacks._rules.file_evidence import PairEvidence
 from ckpt_callbacks._rules.rule import Claim, Claims, Rule, Wording, about, claim
 
 _Item = TypeVar("_Item")

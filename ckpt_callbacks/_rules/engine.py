@@ -8,8 +8,8 @@ from ckpt_callbacks._core.check import Check
 from ckpt_callbacks._core.finding import FailOn, Finding, Override, apply_severity
 from ckpt_callbacks._core.repeats import Reported
 from ckpt_callbacks._rules.catalog import RULES
-from ckpt_callbacks._rules.evidence.causes import idle
-from ckpt_callbacks._rules.evidence.live import Gradient, RunEvidence, Tensors
+from ckpt_callbacks._rules.causes import idle
+from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, Tensors
 from ckpt_callbacks._rules.rule import Claim
 from ckpt_callbacks._rules.user import UserRule
 

@@ -6,9 +6,9 @@ from statistics import median
 from ckpt_callbacks._core.dtypes import HALF_PRECISION, rounding_step
 from ckpt_callbacks._core.figures import TensorFigures, is_recast
 from ckpt_callbacks._core.text import counted, listed
-from ckpt_callbacks._rules.evidence.causes import Cause, cause_of, loses_precision
-from ckpt_callbacks._rules.evidence.files import PairEvidence
-from ckpt_callbacks._rules.evidence.live import RunEvidence, Tensors
+from ckpt_callbacks._rules.causes import Cause, cause_of, loses_precision
+from ckpt_callbacks._rules.evidence import RunEvidence, Tensors
+from ckpt_callbacks._rules.file_evidence import PairEvidence
 from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, claim, switch_off
 
 PRECISION_LOSS = Rule(

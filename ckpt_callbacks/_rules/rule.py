@@ -10,8 +10,8 @@ from ckpt_callbacks._core.finding import Severity
 from ckpt_callbacks._core.model.patterns import Patterns
 from ckpt_callbacks._core.model.roles import lora_pattern
 from ckpt_callbacks._core.text import counted, listed
-from ckpt_callbacks._rules.evidence.causes import Cause
-from ckpt_callbacks._rules.evidence.live import RunEvidence, TensorEvidence, Tensors, names_of
+from ckpt_callbacks._rules.causes import Cause
+from ckpt_callbacks._rules.evidence import RunEvidence, TensorEvidence, Tensors, names_of
 
 _Evidence = TypeVar("_Evidence")
 

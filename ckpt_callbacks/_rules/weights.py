@@ -8,8 +8,8 @@ from ckpt_callbacks._core.figures import TensorFigures
 from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._core.readings import ReplicaReading
 from ckpt_callbacks._core.text import counted, listed, printable
-from ckpt_callbacks._rules.evidence.files import FileEvidence, PairEvidence, is_broken
-from ckpt_callbacks._rules.evidence.live import RunEvidence, TensorEvidence
+from ckpt_callbacks._rules.evidence import RunEvidence, TensorEvidence
+from ckpt_callbacks._rules.file_evidence import FileEvidence, PairEvidence, is_broken
 from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, claim, switch_off
 
 NON_FINITE = Rule(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from ckpt_callbacks._core.figures import tensor_figures
+from ckpt_callbacks._core.figures import TensorFigures
 from ckpt_callbacks._diff.measure import measure
 
 
@@ -28,7 +28,7 @@ def random_tensor(shape, dtype, seed=0):
 
 
 def figures_of(row, after):
-    return tensor_figures(row, shape=after.shape, dtype=after.dtype, category="", kind="")
+    return TensorFigures.of(row, after, after, category="", kind="")
 
 
 def measured(before, after, threshold=0.0):

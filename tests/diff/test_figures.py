@@ -7,12 +7,12 @@ import torch
 
 from ckpt_callbacks._core.figures import (
     Fingerprint,
+    GroupFigures,
+    TensorFigures,
     Total,
     extrapolate,
-    group_figures,
     merge,
     reshaped,
-    tensor_figures,
 )
 from ckpt_callbacks._diff.measure import measure
 from tests.diff.reference import assert_right, expected, figures_of, measured, random_tensor
@@ -28,14 +28,14 @@ def test_pieces_merge_into_the_whole():
 
 def test_a_group_counts_tensors_and_weighs_values():
     rows = measure(PARTS)
-    group = group_figures(rows, [figures_of(row, AFTER) for row in rows])
+    group = GroupFigures.of(rows, [figures_of(row, AFTER) for row in rows])
     wanted = {**expected(BEFORE, AFTER), "tensors": 4, "changed": 2, "update_rate": 0.5}
     assert {key: group[key] for key in wanted} == pytest.approx(wanted, rel=1e-5)
     assert group.exact
 
 
 def test_an_empty_group_is_strict_json():
-    group = json.loads(json.dumps(group_figures(measure([]), []).to_dict(), allow_nan=False))
+    group = json.loads(json.dumps(GroupFigures.of(measure([]), []).to_dict(), allow_nan=False))
     assert (group["tensors"], group["update_rate"], group["max_delta"]) == (0, None, None)
 
 
@@ -47,9 +47,7 @@ def test_weight_decay_has_a_cosine_of_minus_one():
 def test_another_shape_has_changed_and_keeps_its_magnitudes():
     before, after = torch.full((2,), 3.0), torch.tensor([1.0, -2.0, math.inf])
     row = reshaped(*measure([(before, before), (after, after)]))
-    figures = tensor_figures(
-        row, shape=[3], shape_before=[2], dtype=after.dtype, category="a", kind="b"
-    )
+    figures = TensorFigures.of(row, before, after, "a", "b")
     assert (figures.changed, figures.max_delta, figures.dtype_before) == (True, None, "float32")
     assert (figures.mean_abs_before, figures.mean_abs_after, figures.nonfinite_after) == (3, 1.5, 1)
 

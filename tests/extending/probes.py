@@ -9,7 +9,7 @@ from ckpt_callbacks._core.readings import Highest, Merge, Most
 from ckpt_callbacks._live.probes.observer import PROBES
 from ckpt_callbacks._live.probes.probe import Probe
 from ckpt_callbacks._rules.catalog import RULES
-from ckpt_callbacks._rules.evidence.live import RunEvidence
+from ckpt_callbacks._rules.evidence import RunEvidence
 from ckpt_callbacks._rules.rule import Rule, Wording, about
 
 

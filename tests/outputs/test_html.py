@@ -11,7 +11,7 @@ import torch
 
 from ckpt_callbacks import compare
 from ckpt_callbacks._core.finding import Finding
-from ckpt_callbacks._outputs.html import history_html, notebook_html, report_html
+from ckpt_callbacks._outputs.html.page import history_html, notebook_html, report_html
 from ckpt_callbacks._outputs.html.summary import verdict
 from ckpt_callbacks._record.history import History, TensorState, tensor_states
 

@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 
 from ckpt_callbacks import compare
-from ckpt_callbacks._outputs.html import history_html, notebook_html, report_html
-from ckpt_callbacks._outputs.terminal_layout import number, percent
+from ckpt_callbacks._outputs.html.page import history_html, notebook_html, report_html
+from ckpt_callbacks._outputs.terminal.layout import number, percent
 from tests.outputs.test_html import (
     MARKUP,
     broken_report,

@@ -13,12 +13,12 @@ from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from torch.utils.tensorboard import SummaryWriter
 
 from ckpt_callbacks import Finding, check_device, compare
-from ckpt_callbacks._core.figures import Total, group_figures
+from ckpt_callbacks._core.figures import GroupFigures, Total
 from ckpt_callbacks._core.text import printable
 from ckpt_callbacks._outputs.markdown import code, code_block, table
 from ckpt_callbacks._outputs.tensorboard import TensorBoardSink, report_scalars
 
-NO_TENSORS = group_figures(np.zeros((0, len(Total))), [])
+NO_TENSORS = GroupFigures.of(np.zeros((0, len(Total))), [])
 
 
 def moved(steps):

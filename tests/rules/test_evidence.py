@@ -16,7 +16,7 @@ from ckpt_callbacks._core.readings import (
     StepReading,
 )
 from ckpt_callbacks._rules.engine import Engine
-from ckpt_callbacks._rules.evidence.live import Gradient, RunEvidence, TensorEvidence
+from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence
 from tests.scripts import run as run_program
 
 HELD = OptimizerReading(held=True, rate_is_known=True, rate=1e-3, highest_rate=1e-3)

@@ -11,13 +11,7 @@ from ckpt_callbacks._core.readings import Forward, ForwardReading, GradientReadi
 from ckpt_callbacks._live.model.index import ModelIndex
 from ckpt_callbacks._live.probes.probe import Found, Occasion, Probe, Watchlist
 from ckpt_callbacks._live.run import Run
-from ckpt_callbacks._rules.evidence.live import (
-    Gradient,
-    RunEvidence,
-    TensorEvidence,
-    Tensors,
-    names_of,
-)
+from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence, Tensors, names_of
 
 
 class _ForwardHook(HiddenHook):

@@ -13,8 +13,8 @@ from ckpt_callbacks._live.probes.probe import Occasion, Probe, Watchlist
 from ckpt_callbacks._live.probes.replicas import ReplicaProbe
 from ckpt_callbacks._live.probes.steps import StepProbe
 from ckpt_callbacks._live.run import Run
-from ckpt_callbacks._rules.evidence.live import RunEvidence, names_of
-from ckpt_callbacks._rules.freezing import freshly_frozen
+from ckpt_callbacks._rules.evidence import RunEvidence, names_of
+from ckpt_callbacks._rules.live.freezing import freshly_frozen
 
 # In the order in which they read. A probe may use the readings of those before it.
 PROBES: list[type[Probe]] = [

@@ -13,7 +13,7 @@ from ckpt_callbacks._live.probes.membership import Membership, find_membership
 from ckpt_callbacks._live.run import Run
 from ckpt_callbacks._live.steps.counter import StepListener
 from ckpt_callbacks._live.steps.gradients import GradientTrace, GradientTracer
-from ckpt_callbacks._rules.evidence.live import LONG_PATIENCE_FACTOR, RunEvidence, Tensors
+from ckpt_callbacks._rules.evidence import LONG_PATIENCE_FACTOR, RunEvidence, Tensors
 
 
 class Watchlist:

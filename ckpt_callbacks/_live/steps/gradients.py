@@ -42,7 +42,7 @@ class GradientTrace:
 
 
 class GradientTracer(StepListener):
-    """Keeps a trace of each gradient that it steps_seen at, on the device, until the next check."""
+    """Keeps a trace of each gradient that it looks at, on the device, until the next check."""
 
     def __init__(self, schedule: Schedule, counter: StepCounter) -> None:
         self._schedule, self._counter = schedule, counter

@@ -63,9 +63,7 @@ def _remove(handles: list[RemovableHandle]) -> None:
 
 class HookListener(Protocol):
     def fail(self, error: Exception) -> None: ...
-
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None: ...
-
     def after_step(self, optimizer: Optimizer) -> None: ...
 
 

@@ -1,7 +1,7 @@
 """When to check: early and unlogged while bugs are likeliest, then every N steps."""
 
 from ckpt_callbacks._live.steps.counter import StepCounter
-from ckpt_callbacks._rules.stepping import SKIPS_TO_STOP, SKIPS_TO_WARN, STALL_BATCHES
+from ckpt_callbacks._rules.live.stepping import SKIPS_TO_STOP, SKIPS_TO_WARN, STALL_BATCHES
 
 # Steps may be taken without any hook firing, as when a CUDA graph is replayed.
 OVERDUE_TO_JUDGE = 3

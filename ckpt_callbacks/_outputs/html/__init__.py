@@ -3,7 +3,3 @@
 Python decides what is true (states, layers, the verdict) and writes the parts that need no script.
 The scripts draw the heat maps, the curves and the table from JSON inside the page.
 """
-
-from ckpt_callbacks._outputs.html.page import history_html, notebook_html, report_html
-
-__all__ = ["history_html", "notebook_html", "report_html"]

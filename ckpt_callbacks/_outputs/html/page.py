@@ -12,7 +12,7 @@ from ckpt_callbacks._core.check import Check
 from ckpt_callbacks._core.text import collapse, counted, printable
 from ckpt_callbacks._outputs.html import summary
 from ckpt_callbacks._outputs.html.data import comparison_data, run_data
-from ckpt_callbacks._outputs.terminal_layout import number, percent
+from ckpt_callbacks._outputs.terminal.layout import number, percent
 from ckpt_callbacks._record.history import History, TensorState, short_name
 
 _STYLES = ("page.css", "figures.css")

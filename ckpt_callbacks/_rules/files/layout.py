@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from ckpt_callbacks._core.dtypes import rounding_step
 from ckpt_callbacks._core.figures import TensorFigures, is_recast, is_reshaped
 from ckpt_callbacks._core.text import counted, listed
-from ckpt_callbacks._rules.evidence.files import PairEvidence
+from ckpt_callbacks._rules.file_evidence import PairEvidence
 from ckpt_callbacks._rules.rule import Claims, Rule, claim
 
 _MOST_GROUPS = 3

@@ -4,7 +4,7 @@ from ckpt_callbacks._core.figures import is_reshaped
 from ckpt_callbacks._core.model.roles import is_adapter
 from ckpt_callbacks._core.text import counted, listed
 from ckpt_callbacks._rules.declarations import declared_names
-from ckpt_callbacks._rules.evidence.files import PairEvidence
+from ckpt_callbacks._rules.file_evidence import PairEvidence
 from ckpt_callbacks._rules.files.unchanged import DYING_AWAY
 from ckpt_callbacks._rules.precision import precision_loss_pair
 from ckpt_callbacks._rules.rule import Claims, Rule, claim

@@ -9,7 +9,7 @@ from ckpt_callbacks._core.figures import TensorFigures
 from ckpt_callbacks._core.model.roles import expert_layer
 from ckpt_callbacks._core.text import counted, listed
 from ckpt_callbacks._rules.declarations import expected_update_pair
-from ckpt_callbacks._rules.evidence.files import PairEvidence
+from ckpt_callbacks._rules.file_evidence import PairEvidence
 from ckpt_callbacks._rules.files.unchanged import decay_only
 from ckpt_callbacks._rules.rule import SPARSE_ROUTING_FIX, Claims, Rule, claim
 

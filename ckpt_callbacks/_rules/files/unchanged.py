@@ -3,7 +3,7 @@
 from ckpt_callbacks._core.model.roles import is_adapter, zero_partners
 from ckpt_callbacks._core.text import counted, listed
 from ckpt_callbacks._rules.declarations import declared_names
-from ckpt_callbacks._rules.evidence.files import FileEvidence, PairEvidence, zero_adapters
+from ckpt_callbacks._rules.file_evidence import FileEvidence, PairEvidence, zero_adapters
 from ckpt_callbacks._rules.rule import Claims, Rule, claim
 
 DYING_AWAY = "\nThe updates had been dying away, as they do when a schedule ends at 0."

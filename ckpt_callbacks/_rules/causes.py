@@ -8,7 +8,7 @@ from functools import lru_cache
 from ckpt_callbacks._core.dtypes import HALF_PRECISION
 from ckpt_callbacks._core.model.roles import weight_names
 from ckpt_callbacks._core.readings import GradientReading
-from ckpt_callbacks._rules.evidence.live import Gradient, RunEvidence, TensorEvidence, Tensors
+from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence, Tensors
 
 # Steps that a tensor gets to show that something other than an optimizer updates it.
 GRACE_STEPS = 3

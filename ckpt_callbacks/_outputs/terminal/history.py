@@ -8,19 +8,8 @@ from rich.text import Text
 from ckpt_callbacks._core.check import Check
 from ckpt_callbacks._core.repeats import Episode, Reported, episodes_of
 from ckpt_callbacks._core.text import counted, printable
-from ckpt_callbacks._outputs.terminal_layout import (
-    SEVERITY_STYLES,
-    Cell,
-    finding_lines,
-    heading,
-    note_lines,
-    number,
-    percent,
-    row,
-    spaced,
-    table,
-    verdict,
-)
+from ckpt_callbacks._outputs.terminal import layout
+from ckpt_callbacks._outputs.terminal.layout import Cell, heading, number, percent, row, table
 
 _HEADER = ("step", "tensors changed", "values", "max delta", "relative", "checkpoint")
 _ALIGN = ">>>>><"
@@ -35,14 +24,14 @@ def history_lines(folder: str, reports: Sequence[Check], skipped: int = 0) -> li
     outcome = f"tensors changed in {moved:,} of {counted(len(reports), 'comparison')}"
     if first.step_before is not None and last.step is not None:
         outcome += f", from step {first.step_before:,} to {last.step:,}"
-    headline = [verdict([each.first for each in causes], outcome)]
+    headline = [layout.verdict([each.first for each in causes], outcome)]
     if skipped:
         headline.append(Text(f"  {counted(skipped, 'checkpoint')} could not be compared", "red"))
     notes = dict.fromkeys(note for report in reports for note in report.notes)
     start: list[Cell] = [_step(first.step_before), *[""] * 4, _relative(first.before, folder)]
-    return spaced(
+    return layout.spaced(
         [
-            [*headline, *note_lines(notes)],
+            [*headline, *layout.note_lines(notes)],
             *(_cause_lines(each, reports, folder) for each in causes),
             [
                 heading("Checkpoints", "(each against the one before)"),
@@ -57,7 +46,7 @@ def _cause_lines(cause: Episode, reports: Sequence[Check], folder: str) -> list[
     report, repeats = reports[cause.seen_in[0]], len(cause.seen_in) - 1
     place = _relative(report.after, folder) if report.step is None else f"step {report.step:,}"
     again = f", and {counted(repeats, 'more time')}" if repeats else ""
-    return finding_lines(cause.first, f"at {place}{again}")
+    return layout.finding_lines(cause.first, f"at {place}{again}")
 
 
 def _categories(reports: Sequence[Check]) -> list[Text]:
@@ -91,18 +80,18 @@ class WatchLog:
     def lines(self, report: Check) -> list[Text]:
         lines = [row(_HEADER, _WIDTHS, _ALIGN, "dim")] if self._needs_header else []
         lines.append(row(_cells(report, self._folder), _WIDTHS, _ALIGN))
-        news = list(map(finding_lines, self._reported.take_news(report.findings)))
-        notes = note_lines(note for note in report.notes if note not in self._notes)
+        news = list(map(layout.finding_lines, self._reported.take_news(report.findings)))
+        notes = layout.note_lines(note for note in report.notes if note not in self._notes)
         self._notes.update(report.notes)
         self._needs_header = bool(news or notes)
-        return [*spaced([lines, *news, notes]), *[Text()] * self._needs_header]
+        return [*layout.spaced([lines, *news, notes]), *[Text()] * self._needs_header]
 
 
 def _cells(report: Check, folder: str) -> list[Cell]:
     summary = report.summary
     name = Text(_relative(report.after, folder))
     for rule, severity in dict.fromkeys((f.rule, f.severity) for f in report.findings):
-        name.append(f"  {rule}", SEVERITY_STYLES[severity])
+        name.append(f"  {rule}", layout.SEVERITY_STYLES[severity])
     return [
         _step(report.step),
         f"{summary.changed:,} of {summary.tensors:,}",

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from ckpt_callbacks._core.finding import Severity
 from ckpt_callbacks._core.text import counted
-from ckpt_callbacks._rules.evidence.causes import Cause, idle
-from ckpt_callbacks._rules.evidence.live import RunEvidence, Tensors, names_of
+from ckpt_callbacks._rules.causes import Cause, idle
+from ckpt_callbacks._rules.evidence import RunEvidence, Tensors, names_of
 from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, claim, switch_off
 
 # More batches than anyone accumulates over.

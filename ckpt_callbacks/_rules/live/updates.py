@@ -6,14 +6,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from ckpt_callbacks._core.text import counted
-from ckpt_callbacks._rules.evidence.causes import Cause, cause_of, idle, main_cause, patience_left
-from ckpt_callbacks._rules.evidence.live import (
-    Gradient,
-    RunEvidence,
-    TensorEvidence,
-    Tensors,
-    names_of,
-)
+from ckpt_callbacks._rules.causes import Cause, cause_of, idle, main_cause, patience_left
+from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence, Tensors, names_of
 from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, claim, switch_off, way_out
 
 NOT_UPDATING = Rule(

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from ckpt_callbacks._core.readings import MovementReading, OutsiderReading, Unread
 from ckpt_callbacks._core.text import counted
-from ckpt_callbacks._rules.evidence.live import RunEvidence, Tensors
+from ckpt_callbacks._rules.evidence import RunEvidence, Tensors
+from ckpt_callbacks._rules.live.stepping import STALL_BATCHES
 from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, claim, switch_off
-from ckpt_callbacks._rules.stepping import STALL_BATCHES
 
 NOT_WATCHED = Rule(
     name="not-watched",

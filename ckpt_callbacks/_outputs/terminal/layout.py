@@ -16,10 +16,6 @@ _NOTE_WIDTH = 88
 _GAP = "  "
 
 
-def plain(lines: Iterable[Text]) -> str:
-    return "\n".join(line.plain for line in lines)
-
-
 def spaced(sections: Iterable[Sequence[Text]]) -> list[Text]:
     """The sections that have any lines, with a blank line between them."""
     return [line for section in sections if section for line in (Text(), *section)][1:]

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 from ckpt_callbacks._core.readings import OutsiderReading
 from ckpt_callbacks._core.text import counted
-from ckpt_callbacks._rules.evidence.causes import GRACE_STEPS, Cause, idle, split_by_intent
-from ckpt_callbacks._rules.evidence.live import Gradient, RunEvidence, TensorEvidence, Tensors
+from ckpt_callbacks._rules.causes import GRACE_STEPS, Cause, idle, split_by_intent
+from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence, Tensors
 from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, way_out
 
 NOT_IN_OPTIMIZER = Rule(

@@ -8,14 +8,8 @@ from ckpt_callbacks._core.finding import Severity
 from ckpt_callbacks._core.model.roles import LORA_KINDS, is_expert, zero_partners
 from ckpt_callbacks._core.readings import Forward
 from ckpt_callbacks._core.text import counted
-from ckpt_callbacks._rules.evidence.causes import (
-    GRACE_STEPS,
-    Cause,
-    idle,
-    patience_left,
-    split_by_intent,
-)
-from ckpt_callbacks._rules.evidence.live import Gradient, RunEvidence, Tensors
+from ckpt_callbacks._rules.causes import GRACE_STEPS, Cause, idle, patience_left, split_by_intent
+from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, Tensors
 from ckpt_callbacks._rules.rule import SPARSE_ROUTING_FIX, Claims, Rule, Wording, about, way_out
 
 NO_GRADIENT = Rule(

@@ -1,6 +1,7 @@
 """One checkpoint's contents as they appear in a terminal."""
 
 from collections.abc import Mapping
+from heapq import nlargest
 
 from rich.filesize import decimal
 from rich.text import Text
@@ -8,18 +9,8 @@ from rich.text import Text
 from ckpt_callbacks._core.contents import CheckpointContents, GroupContents, TensorContents
 from ckpt_callbacks._core.model.patterns import Patterns
 from ckpt_callbacks._core.text import counted, printable, shape
-from ckpt_callbacks._outputs.terminal_layout import (
-    Cell,
-    fact_lines,
-    finding_lines,
-    heading,
-    located,
-    note_lines,
-    number,
-    spaced,
-    table,
-    verdict,
-)
+from ckpt_callbacks._outputs.terminal import layout
+from ckpt_callbacks._outputs.terminal.layout import Cell, heading, number, table
 
 _LARGEST = 5
 
@@ -30,7 +21,11 @@ def contents_lines(contents: CheckpointContents, *, show: Patterns, full: bool) 
         f"{counted(summary.tensors, 'tensor')}, {counted(summary.values, 'value')}, "
         f"{decimal(summary.bytes)}, " + (_nonfinite(summary) or "all finite")
     )
-    facts = {"path": located(contents.path, contents.step), "key": printable(contents.key or "")}
+    facts = {
+        "path": layout.located(contents.path, contents.step),
+        "key": printable(contents.key or ""),
+    }
+    headline = [layout.verdict(contents.findings, outcome), *layout.fact_lines(facts)]
     if show:
         title, chosen = "Chosen tensors", [name for name in tensors if show.matches(name)]
     elif full:
@@ -39,17 +34,11 @@ def contents_lines(contents: CheckpointContents, *, show: Patterns, full: bool) 
         title = "Largest magnitudes"
         # Integers are counters and indices, whose size says nothing.
         real = [name for name, tensor in tensors.items() if "int" not in tensor.dtype]
-        chosen = sorted(real or tensors, key=lambda name: -(tensors[name].max_abs or 0.0))[
-            :_LARGEST
-        ]
-    return spaced(
+        chosen = nlargest(_LARGEST, real or tensors, key=lambda name: tensors[name].max_abs or 0.0)
+    return layout.spaced(
         [
-            [
-                verdict(contents.findings, outcome),
-                *fact_lines(facts),
-                *note_lines(contents.notes),
-            ],
-            *map(finding_lines, contents.findings),
+            [*headline, *layout.note_lines(contents.notes)],
+            *map(layout.finding_lines, contents.findings),
             [heading("Dtypes"), *_groups("dtype", contents.dtypes)],
             [heading("Categories"), *_groups("category", contents.categories)],
             [heading(title), *_tensors({name: tensors[name] for name in chosen})],

@@ -6,27 +6,13 @@ from collections.abc import Mapping, Sequence
 from rich.text import Text
 
 from ckpt_callbacks._core.check import Check
-from ckpt_callbacks._core.figures import GroupFigures, TensorFigures
+from ckpt_callbacks._core.figures import GroupFigures, TensorFigures, is_reshaped
 from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._core.model.patterns import Patterns
 from ckpt_callbacks._core.model.roles import is_statistic
 from ckpt_callbacks._core.text import counted, printable, shape
-from ckpt_callbacks._outputs.terminal_layout import (
-    Cell,
-    fact_lines,
-    finding_lines,
-    heading,
-    located,
-    name_lines,
-    note_lines,
-    number,
-    percent,
-    plain,
-    spaced,
-    span,
-    table,
-    verdict,
-)
+from ckpt_callbacks._outputs.terminal import layout
+from ckpt_callbacks._outputs.terminal.layout import Cell, heading, number, percent, span, table
 
 Named = tuple[str, TensorFigures]
 
@@ -37,10 +23,6 @@ _MOST_NAME_LINES = 3
 _ESTIMATED = "Figures marked ~ are estimated from a sample. Whether a tensor changed is exact."
 
 
-def report_text(report: Check) -> str:
-    return plain(report_lines(report))
-
-
 def report_lines(
     report: Check, *, top: int = DEFAULT_TOP, show: Patterns | None = None, full: bool = False
 ) -> list[Text]:
@@ -48,16 +30,12 @@ def report_lines(
     ranked = _by_change(report.tensors)
     chosen = [item for item in ranked if show.matches(item[0])] if show else ranked
     moved = sorted((item for item in chosen if item[1].changed), key=lambda i: not _diverged(i[1]))
-    if show:
-        detail = _magnitudes(
-            "Chosen layers", [i for i in report.tensors.items() if show.matches(i[0])]
-        )
-    else:
-        detail = _lora_layers(ranked, full)
+    named = [item for item in report.tensors.items() if show and show.matches(item[0])]
+    detail = _magnitudes("Chosen layers", named) if show else _lora_layers(ranked, full)
     notes = [*report.notes, *([] if report.summary.exact else [_ESTIMATED])]
-    return spaced(
+    return layout.spaced(
         [
-            [*_headline(report), *note_lines(notes)],
+            [*_headline(report), *layout.note_lines(notes)],
             *(_finding_lines(finding, report.step) for finding in report.findings),
             _components(report.components),
             _categories(report, full),
@@ -99,7 +77,8 @@ def _headline(report: Check) -> list[Text]:
     sides = {"before": (report.before, report.step_before), "after": (report.after, report.step)}
     # Weights in memory are labelled only "before" and "after".
     facts = {
-        key: located("" if label == key else label, step) for key, (label, step) in sides.items()
+        key: layout.located("" if label == key else label, step)
+        for key, (label, step) in sides.items()
     }
     if summary.values:
         rate = _marked(percent(summary.value_update_rate), summary.exact)
@@ -110,12 +89,12 @@ def _headline(report: Check) -> list[Text]:
         facts["model"] = (
             f"{percent(summary.trainable_fraction)} trainable; the figures cover that part"
         )
-    return [verdict(report.findings, outcome), *fact_lines(facts)]
+    return [layout.verdict(report.findings, outcome), *layout.fact_lines(facts)]
 
 
 def _finding_lines(finding: Finding, step: int | None) -> list[Text]:
     is_earlier = finding.step not in (None, step)
-    return finding_lines(finding, f"step {finding.step:,}" if is_earlier else "")
+    return layout.finding_lines(finding, f"step {finding.step:,}" if is_earlier else "")
 
 
 def _components(components: Mapping[str, bool]) -> list[Text]:
@@ -229,7 +208,7 @@ def _name(name: str, tensor: TensorFigures) -> Text:
     if tensor.nonfinite_after:
         style = "bold red" if _diverged(tensor) else "dim"
         text.append(f"  {tensor.nonfinite_after:,} NaN or Inf", style)
-    if tensor.shape_before is not None and tensor.shape_before != tensor.shape:
+    if is_reshaped(tensor):
         text.append(f"  was {shape(tensor.shape_before)}", "yellow")
     return text
 
@@ -243,7 +222,7 @@ def _leftovers(report: Check, full: bool) -> list[list[Text]]:
     # Names that a finding has just listed are not repeated.
     told = set() if full else {name for finding in report.findings for name in finding.names}
     return [
-        name_lines(title, names, None if full else _MOST_NAME_LINES)
+        layout.name_lines(title, names, None if full else _MOST_NAME_LINES)
         for title, names in groups.items()
         if not told.issuperset(names)
     ]

@@ -7,7 +7,7 @@ from ckpt_callbacks._core.model.roles import LORA_KINDS, lora_pattern
 from ckpt_callbacks._core.readings import OutsiderReading
 from ckpt_callbacks._core.repeats import Reported
 from ckpt_callbacks._core.text import counted
-from ckpt_callbacks._rules.evidence.live import RunEvidence, TensorEvidence, Tensors, names_of
+from ckpt_callbacks._rules.evidence import RunEvidence, TensorEvidence, Tensors, names_of
 from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, claim, switch_off
 
 NOTHING_TRAINABLE = Rule(

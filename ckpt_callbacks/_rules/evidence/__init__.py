@@ -1,1 +1,0 @@
-"""What the rules read, as plain data."""

@@ -1,13 +1,17 @@
 """``ParamUpdateMonitor`` for Lightning, as ``lightning.pytorch`` or ``pytorch_lightning``."""
 
-import math
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from ckpt_callbacks._compat.instances import is_a
-from ckpt_callbacks._compat.lightning import CheckpointHooks, plotted_step, real_optimizers
+from ckpt_callbacks._compat.lightning import (
+    CheckpointHooks,
+    plotted_step,
+    progress,
+    real_optimizers,
+)
 from ckpt_callbacks._errors import missing_extra
 from ckpt_callbacks._live.adapter import (
     AUTOCAST_DTYPES,
@@ -77,7 +81,7 @@ class ParamUpdateMonitor(Adapter, NotForTransformers, _Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         monitors = (each for each in trainer.callbacks if isinstance(each, ParamUpdateMonitor))
-        alike = [monitor for monitor in monitors if f"[{self._options.source}" in monitor.state_key]
+        alike = [m for m in monitors if m._options.source == self._options.source]  # noqa: SLF001
         self._number = 1 + next((i for i, monitor in enumerate(alike) if monitor is self), 0)
         if stage != "fit":
             return
@@ -143,15 +147,6 @@ def _has_scaler(trainer: Any) -> bool:
     return getattr(trainer.precision_plugin, "scaler", None) is not None
 
 
-def _progress(trainer: Any) -> float | None:
-    shares = [trainer.global_step / trainer.max_steps] if trainer.max_steps > 0 else []
-    if (trainer.max_epochs or 0) > 0 and 0 < trainer.num_training_batches < math.inf:
-        batches = trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        epochs = trainer.current_epoch + batches / trainer.num_training_batches
-        shares.append(epochs / trainer.max_epochs)
-    return max(shares, default=None)
-
-
 def _log(logger: Any, scalars: dict[str, float], step: int) -> None:
     logger.log_metrics(scalars, step=step)
 
@@ -183,6 +178,6 @@ def _framework(trainer: Any, module: Any, number: int) -> Framework:
         ),
         # A checkpoint made within a batch is one short in the plotted step.
         first_step=trainer.global_step if module.automatic_optimization else plotted_step(trainer),
-        progress=lambda: _progress(trainer),
+        progress=partial(progress, trainer),
         autocast_dtype=_AUTOCAST.get(str(trainer.precision)),
     )

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from ckpt_callbacks._core.arguments import checked_choice
 from ckpt_callbacks._core.finding import Severity
 from ckpt_callbacks._rules.catalog import RULES
-from ckpt_callbacks._rules.user import RuleFunction, UserRule
+from ckpt_callbacks._rules.user import RuleFunction, marked
 
 __all__ = ["rule"]
+_Rule = TypeVar("_Rule", bound=RuleFunction)
 
 
-def rule(
-    name: str, *, level: Severity = "warning", fix: str = ""
-) -> Callable[[RuleFunction], UserRule]:
+def rule(name: str, *, level: Severity = "warning", fix: str = "") -> Callable[[_Rule], _Rule]:
     """Make a function a rule, for the ``rules`` option of a monitor or of ``compare()``.
 
     The function gets a read-only ``Report``, and yields ``(names, message)`` for each finding.
@@ -36,4 +36,4 @@ def rule(
         raise ValueError(f"A rule needs a name of one line, not {name!r}")
     if name in RULES:
         raise ValueError(f"{name!r} is a built-in rule. Give yours another name.")
-    return partial(UserRule, name=name, level=checked_choice("level", level, Severity), fix=fix)
+    return partial(marked, name, checked_choice("level", level, Severity), fix)

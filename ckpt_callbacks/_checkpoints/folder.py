@@ -237,5 +237,5 @@ def _is_overtaken(saved: Saved, newest: Saved) -> bool:
 def _open(saved: Saved, key: str | None, allow_empty: bool) -> Checkpoint:
     checkpoint = open_checkpoint(saved.path, key=key, allow_empty=allow_empty)
     if checkpoint.stored_step is None:
-        checkpoint.step = saved.step  # A number in the name of the run's own folder is no step.
+        checkpoint.renumber(saved.step)  # A number in the run folder's own name is no step.
     return checkpoint

@@ -43,7 +43,7 @@ def rule_text(rule: Rule) -> str:
 
 def rule_facts(rule: Rule) -> list[tuple[str, str]]:
     level = f"{rule.level.rstrip('.')}."
-    return [("Level", level), ("Fix", rule.fix), ("When to switch it off", rule.switch_off)]
+    return [("Level", level), ("Fix", rule.fix), ("When to switch it off", rule.off_when)]
 
 
 def filled(text: str, indent: str = "") -> str:

@@ -74,10 +74,10 @@ def compare(
     report = compare_sources(before, after, options)
     engine = Engine(options.severity, options.rules)
     own, failures = engine.judge_check(report)
-    engine.drop(failures, warn)
-    dropped = [f"Not checked: the rule {name!r}, which raised." for name in failures]
+    engine.drop(failures)
+    engine.warn_of_failures(warn)
     findings = engine.levelled(report.findings + own)
-    return replace(report, findings=findings, notes=report.notes + dropped)
+    return replace(report, findings=findings, notes=report.notes + engine.notes)
 
 
 def compare_sources(

@@ -18,6 +18,8 @@ from ckpt_callbacks._errors import CheckpointError
 
 @dataclass
 class Plan:
+    """The pairs to measure, the tensors left over, and what the report should say of them."""
+
     pairs: dict[str, Pair] = field(default_factory=dict)
     only_before: dict[str, AnyTensor] = field(default_factory=dict)
     only_after: dict[str, AnyTensor] = field(default_factory=dict)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, MutableMapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, MutableMapping
 from functools import partial
 from typing import Any, ClassVar, Protocol
 
@@ -38,6 +37,8 @@ class Patch:
 
 
 class SaveListener(Protocol):
+    is_listening: bool
+
     @property
     def is_training(self) -> bool: ...
     def before_save(self, path: object, *, collective: bool, rotates: bool = False) -> None: ...
@@ -47,13 +48,6 @@ class SaveListener(Protocol):
     def store_state(self, folder: Any) -> None: ...
     def load_state(self, folder: Any) -> None: ...
     def end_run(self) -> None: ...
-
-
-@dataclass(eq=False)
-class Subscription:
-    """The listener hears of saves for as long as it keeps this."""
-
-    listener: SaveListener
 
 
 class SaveHooks:
@@ -68,28 +62,29 @@ class SaveHooks:
 
     def __init__(self, owner: Any) -> None:
         self.owner = owner
-        self._subscriptions: list[weakref.ref[Subscription]] = []
+        self._subscribed: dict[weakref.ref[SaveListener], int] = {}  # with its callback's id
         self._patches: list[Patch] = []
 
     @classmethod
     def of(cls, owner: object) -> SaveHooks:
         return cls._by_owner.get(id(owner)) or cls._by_owner.setdefault(id(owner), cls(owner))
 
-    def subscribe(self, listener: SaveListener) -> Subscription:
-        subscription = Subscription(listener)
+    def subscribe(self, listener: SaveListener, callback: object) -> None:
         # The saves of a new run are no business of a finished one.
-        kept = [ref for ref in self._subscriptions if (each := ref()) and each.listener.is_training]
-        self._subscriptions = [*kept, weakref.ref(subscription, self._undo_unless_needed)]
-        if not self._patches:
+        earlier = self._subscribed.items()
+        self._subscribed = {ref: c for ref, c in earlier if (each := ref()) and each.is_training}
+        self._subscribed[weakref.ref(listener, self.undo_unless_needed)] = id(callback)
+        if listener.is_listening and not self._patches:
             self._patches = [Patch(self.owner, name, getattr(self, name)) for name in self.methods]
-        return subscription
 
-    def listeners(self) -> list[SaveListener]:
-        return [each.listener for ref in self._subscriptions if (each := ref()) is not None]
+    def listeners(self, among: Iterable[object] | None = None) -> list[SaveListener]:
+        """``among`` is a Trainer's callbacks: one that has been taken out hears no more."""
+        ids = self._subscribed.values() if among is None else set(map(id, among))
+        return [each for ref, c in self._subscribed.items() if c in ids and (each := ref())]
 
-    def _undo_unless_needed(self, _: object) -> None:
-        while self._patches and not self.listeners():
+    def undo_unless_needed(self, _: object = None) -> None:
+        while self._patches and not any(each.is_listening for each in self.listeners()):
             self._patches.pop().undo()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_subscriptions": [], "_patches": []}
+        return vars(self) | {"_subscribed": {}, "_patches": []}

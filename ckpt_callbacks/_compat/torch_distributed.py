@@ -22,6 +22,8 @@ def group_timeout() -> float:
 
 
 class Replicas:
+    """The DDP wrappers among some models."""
+
     def __init__(self, models: Iterable[nn.Module]) -> None:
         modules = {module for model in models for module in model.modules()}
         self._wrappers: list[Any] = [m for m in modules if isinstance(m, DistributedDataParallel)]

@@ -16,7 +16,7 @@ class ModelSaveHooks(SaveHooks):
     methods = ("save_model",)
 
     def save_model(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        trainer, listeners = self.owner, self.listeners()
+        trainer, listeners = self.owner, self.listeners(self.owner.callback_handler.callbacks)
         folder = (args[0] if args else kwargs.get("output_dir")) or trainer.args.output_dir
         is_internal = bool(kwargs.get("_internal_call"))
         # A checkpoint begins with this call, on every rank, and ends with rotation and on_save.

@@ -24,7 +24,7 @@ class WandbRows:
     _by_tracker: ClassVar[weakref.WeakValueDictionary[int, Any]] = weakref.WeakValueDictionary()
 
     def __init__(self, tracker: Any) -> None:
-        self._run, self._log, self._sink = tracker.tracker, tracker.log, Failsafe("wandb")
+        self._run, self._log, self._failsafe = tracker.tracker, tracker.log, Failsafe("wandb")
         self._waiting: dict[int, dict[str, float]] = {}  # by step
         self._sections: set[str] = set()
         self._last_row, self._tracker_id = -1, id(tracker)
@@ -54,7 +54,7 @@ class WandbRows:
 
     def _users_log(self, log: Any, values: Any, step: int | None = None, **kwargs: Any) -> Any:
         self._hears_user = True
-        with self._sink.writing():
+        with self._failsafe.writing():
             self._send(last_free_row=step)
         return log(values, step=step, **kwargs)
 
@@ -67,7 +67,7 @@ class WandbRows:
         finish(*args, **kwargs)
 
     def _empty(self) -> None:
-        with self._sink.writing():
+        with self._failsafe.writing():
             self._send(last_free_row=None)
 
     def _send(self, last_free_row: int | None) -> None:

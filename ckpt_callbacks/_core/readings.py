@@ -16,7 +16,7 @@ _Reading = TypeVar("_Reading")
 class Merge(Enum):
     MAX = auto()
     MIN = auto()
-    SUM = auto()  # shards add up, and replicas count once
+    SUM = auto()  # a tensor's shards add up, and its replicas count once
 
 
 # Evidence counts when any rank has it, since a shard alone may be empty or at rest.

@@ -101,6 +101,8 @@ class Adapter:
         self._monitor = Monitor(framework, options)
         self._results = self._monitor.run.publisher.results
         self._monitor.start(framework, state)
+        if framework.saving and framework.saving.hooks:
+            self._monitor.saves.listen(framework.saving.hooks, self)
         return self._monitor
 
     def _close(self) -> None:
@@ -115,7 +117,7 @@ class Adapter:
         """Before the next one. Its results stay until that has started."""
         self._abort()
         if self._monitor is not None:
-            self._monitor.saves.listen(None)
+            self._monitor.saves.stop_listening()
         self._monitor = None
 
     def __getstate__(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from ckpt_callbacks._live.weights import Outcome, WeightCheck
 
 
 class Monitor:
-    """Checks, and their collectives, happen only in ``start``, ``on_batch`` and at the end."""
+    """Watches one run. Checks happen only in ``start``, ``on_batch`` and at the end."""
 
     def __init__(self, framework: Framework, options: MonitorOptions) -> None:
         self.run = Run(framework, options)
@@ -34,7 +34,6 @@ class Monitor:
         except BaseException:
             run.end()
             raise
-        self.saves.listen(framework.saving)
 
     def on_batch(self, batch: BatchOutcome, plotted_step: int | None = None) -> None:
         """The one call per batch."""

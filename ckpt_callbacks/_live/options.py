@@ -6,11 +6,17 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from functools import wraps
+from inspect import isgeneratorfunction
 from typing import Any, Concatenate, Literal, ParamSpec, TypedDict
 
 from ckpt_callbacks._checkpoints.paths import as_text
 from ckpt_callbacks._compare.options import CompareOptions, Rules
-from ckpt_callbacks._core.arguments import checked_amount, checked_choice, checked_count
+from ckpt_callbacks._core.arguments import (
+    checked_amount,
+    checked_choice,
+    checked_count,
+    checked_function,
+)
 from ckpt_callbacks._core.categories import CategorySpec
 from ckpt_callbacks._core.finding import FailOn, Override
 from ckpt_callbacks._core.model.patterns import PatternList
@@ -89,8 +95,8 @@ class MonitorOptions(CompareOptions):
         """
         if not isinstance(device_check, bool):
             raise TypeError(f"device_check must be True or False, not {device_check!r}")
-        if not (on_check is None or callable(on_check)):
-            raise TypeError(f"on_check must be a function of one check, not {on_check!r}")
+        if isgeneratorfunction(on_check):
+            raise TypeError("on_check must be a plain function of one check. A rule goes in rules.")
         super().__init__(
             threshold=threshold,
             categories=categories,
@@ -107,7 +113,8 @@ class MonitorOptions(CompareOptions):
         self.checkpoint_dir = _folder("checkpoint_dir", checkpoint_dir)
         self.memory_budget = _bytes(memory_budget)
         self.log_dir = _folder("log_dir", log_dir)
-        self.device_check, self.on_check = device_check, on_check
+        self.device_check = device_check
+        self.on_check = None if on_check is None else checked_function("on_check", on_check)
 
 
 def taking_options(

@@ -102,6 +102,7 @@ class Publisher:
             self.log(check, step)
         if logged or findings:
             self._write(lambda sink: sink.write_findings(results.findings, step))
+        self._engine.warn_of_failures(self.warn)
         for finding in findings:
             if finding.reaches("warning") and finding not in fatal:
                 self.warn(str(finding))

@@ -51,6 +51,8 @@ class WeightCheck:
             check = live_report(run.learning, run.options.categories)
         if evidence.readings[UserRuleReading].are_due:
             findings += self._by_user_rules(check if logged else None, met)
+        if check is not None:
+            check.notes.extend(run.engine.notes)
         if logged:
             run.learning.begin_window(step)
         self._notice_unseen_steps(evidence)
@@ -63,12 +65,12 @@ class WeightCheck:
         run = self._run
         findings, failures = run.judge_check(check) if check else ([], {})
         if met:
-            answers = run.ranks.share_json([[finding.to_dict() for finding in findings], failures])
+            answers = run.ranks.hear_all([[finding.to_dict() for finding in findings], failures])
             findings, reported = [], Reported()
             for theirs, their_failures in answers:
                 findings += reported.take_news(Finding(**finding) for finding in theirs)
                 failures = their_failures | failures
-        run.engine.drop(failures, run.publisher.warn)
+        run.engine.drop(failures)
         return findings
 
     def _notice_unseen_steps(self, evidence: RunEvidence) -> None:

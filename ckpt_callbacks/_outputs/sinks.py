@@ -30,10 +30,13 @@ class CallbackSink(Sink):
 
     def __init__(self, callback: Callable[[Any], object] | None) -> None:
         self._callback = callback
+        self._last: tuple[int | None, ...] = ()
 
     def write_check(self, check: Check, step: int) -> None:
+        # close() after an error checks the same steps again.
+        earlier, self._last = self._last, (check.step_before, check.step)
         try:
-            if self._callback is not None:
+            if self._callback is not None and earlier != self._last:
                 self._callback(read_only(check))
         except Exception:
             self._callback = None

@@ -80,7 +80,7 @@ def _judge(tensor: TensorFigures, rule: str, only_shrank: bool) -> Judgement:
         )
     if is_reshaped(tensor):
         return TensorState.FLAGGED, f"shape was {shape(tensor.shape_before)}"
-    if rule and _shows(rule) == "wrong change":
+    if rule and _shows(rule) == "wrong change" and (tensor.changed or rule in RULES):
         return TensorState.FLAGGED, rule
     if not tensor.changed:
         return TensorState.FROZEN, rule
@@ -116,7 +116,7 @@ class History:
         rising = len(steps) == len(reports) and all(a < b for a, b in pairwise(steps))
         self.steps = steps if rising else None
         self.labels = [_label(report, index) for index, report in enumerate(reports)]
-        self.causes = sorted(episodes_of(reports), key=lambda e: -LEVELS.index(e.first.severity))
+        self.episodes = sorted(episodes_of(reports), key=lambda e: -LEVELS.index(e.first.severity))
 
     def columns(self, report: Check) -> list[int]:
         return [self.column_of[name] for name in report.tensors]
@@ -126,7 +126,7 @@ class History:
         count = len(self.reports)
         room = _MOST_TABLE_ROWS // max(1, len(self.tensors))
         room = min(max(room, _FEWEST_DETAILED), _MOST_DETAILED, count)
-        wanted = dict.fromkeys([count - 1, *(cause.seen_in[0] for cause in self.causes)])
+        wanted = dict.fromkeys([count - 1, *(cause.seen_in[0] for cause in self.episodes)])
         kept = list(wanted)[:room]
         others = [index for index in range(count) if index not in kept]
         spread = np.linspace(0, len(others), room - len(kept), endpoint=False).astype(int)

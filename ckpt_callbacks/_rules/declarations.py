@@ -28,7 +28,7 @@ EXPECTED_UPDATE = Rule(
     ),
     example='ParamUpdateMonitor(expect_update=["projector"])\nprojector.requires_grad_(False)',
     fix="Remove the cause that the finding names.",
-    switch_off="When the component starts late: take it out of expect_update.",
+    off_when="When the component starts late: take it out of expect_update.",
     outranks=True,
 )
 
@@ -45,7 +45,7 @@ EXPECTED_FROZEN = Rule(
     meaning="You declared a part of the model fixed. Running statistics count as part of it.",
     example='ParamUpdateMonitor(expect_frozen=["teacher"])\noptimizer = SGD(model.parameters())',
     fix="Call requires_grad_(False) on it, and eval() if it has BatchNorm layers.",
-    switch_off="When only its statistics may move: add them to ignore.",
+    off_when="When only its statistics may move: add them to ignore.",
     shows="wrong change",
 )
 

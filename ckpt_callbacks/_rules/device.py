@@ -25,7 +25,7 @@ SLOW_BF16 = Rule(
         "bf16, look for another job on it or for throttling, and compare it with a healthy "
         "machine: `ckpt-callbacks device --against OTHER.json`."
     ),
-    switch_off=(
+    off_when=(
         'When bf16 is there to save memory, not time: `severity={"slow-bf16": "off"}`. '
         "`device_check=False` skips the whole check."
     ),

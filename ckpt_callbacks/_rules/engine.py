@@ -27,6 +27,8 @@ class Engine:
         self._severity = severity or {}
         self.user_rules = [rule for rule in user_rules if self._severity.get(rule.name) != "off"]
         self.reported = Reported()
+        self.notes: list[str] = []  # for every later report, whose OK must not mislead
+        self._failures: list[tuple[str, str]] = []
 
     def judge(self, evidence: object) -> list[Finding]:
         """What is news in this evidence, at the rules' own levels."""
@@ -50,9 +52,15 @@ class Engine:
                 failures[rule.name] = traceback.format_exc().rstrip()
         return findings, failures
 
-    def drop(self, failures: Mapping[str, str], warn: Callable[[str], None]) -> None:
+    def drop(self, failures: Mapping[str, str]) -> None:
         self.user_rules = [rule for rule in self.user_rules if rule.name not in failures]
-        for name, failure in failures.items():
+        self.notes += [f"Not checked: the rule {name!r}, which raised." for name in failures]
+        self._failures += failures.items()
+
+    def warn_of_failures(self, warn: Callable[[str], None]) -> None:
+        """Apart from ``drop``, since a warning may raise and must not cut a check short."""
+        while self._failures:
+            name, failure = self._failures.pop(0)
             warn(f"The rule {name!r} raised, and is dropped; the other rules go on.\n{failure}")
 
     def steps_until_due(self, run: RunEvidence) -> int | None:
@@ -89,6 +97,8 @@ class Engine:
     def restore(self, findings: Sequence[Finding], fail_on: FailOn) -> list[Finding]:
         """From a checkpoint. What stopped the run, or concerns this process, is found afresh."""
         afresh = {rule.name for rule in RULES.values() if rule.per_process}
+        levelled = self.levelled(finding for finding in findings if finding.rule in self._severity)
+        afresh.update(finding.rule for finding in levelled if finding.reaches(fail_on))
         kept = [f for f in findings if not f.reaches(fail_on) and f.rule not in afresh]
         self.accept(kept)
         return kept

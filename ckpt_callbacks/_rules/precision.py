@@ -9,7 +9,7 @@ from ckpt_callbacks._core.text import counted, listed
 from ckpt_callbacks._rules.causes import Cause, cause_of, loses_precision
 from ckpt_callbacks._rules.evidence import RunEvidence, Tensors
 from ckpt_callbacks._rules.file_evidence import PairEvidence
-from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, claim, switch_off
+from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, claim, off_option
 
 PRECISION_LOSS = Rule(
     name="precision-loss",
@@ -25,7 +25,7 @@ PRECISION_LOSS = Rule(
         "Keep the trainable weights in float32 and compute under autocast (bf16-mixed), or use "
         "an optimizer with master weights, Kahan summation or stochastic rounding."
     ),
-    switch_off="When only norm weights are named and you accept that they stay where they are.",
+    off_when="When only norm weights are named and you accept that they stay where they are.",
 )
 
 
@@ -58,7 +58,7 @@ def _wording(tensors: Tensors) -> Wording:
         f"[loses|lose] most updates to {dtypes} rounding",
         "keep the trainable weights in float32 and compute under autocast (bf16-mixed), or use "
         "an optimizer with master weights or stochastic rounding. To accept the loss, pass "
-        f"{switch_off(PRECISION_LOSS)}.",
+        f"{off_option(PRECISION_LOSS)}.",
         detail=f"{lost:.0%} of these values stood still. The learning rate is {rate:.1e}; a "
         f"typical update would register from about {max(needed, 2 * rate):.0e}.",
     )

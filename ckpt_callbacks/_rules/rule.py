@@ -53,7 +53,7 @@ class Rule:
     meaning: str
     example: str
     fix: str
-    switch_off: str
+    off_when: str
     # What it says of the tensors that it names, which is how a page draws them.
     shows: Literal["not learning", "wrong change", "other"] = "not learning"
     # Rules with one cause report a tensor once between them. Until then its gradient is followed.
@@ -106,7 +106,7 @@ def about(
     return Claim(level, list(by_name), explain, once)
 
 
-def switch_off(rule: Rule) -> str:
+def off_option(rule: Rule) -> str:
     return f'severity={{"{rule.name}":"off"}}'
 
 
@@ -114,7 +114,7 @@ def way_out(rule: Rule, tensors: Tensors, run: RunEvidence, for_good: bool = Fal
     """The option to paste when these tensors are idle on purpose, ``for_good`` or for a while."""
     patterns = _covering_patterns(names_of(tensors), run)
     if patterns is None:
-        return switch_off(rule)
+        return off_option(rule)
     # expect_frozen would go on to object to a late start, weight decay or running statistics.
     fixed = for_good and not any(t.moved or t.info.beside_statistics for t in tensors)
     return f"{'expect_frozen' if fixed else 'ignore'}={json.dumps(patterns, separators=(',', ':'))}"

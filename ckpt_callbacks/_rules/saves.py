@@ -16,7 +16,7 @@ CHECKPOINT_INCOMPLETE = Rule(
     ),
     example="peft_model.save_pretrained(path, state_dict=compiled_model.state_dict())",
     fix="Save from the unwrapped model, with a gathered state dict under its own names.",
-    switch_off="When the missing tensors are saved somewhere else, or merged into the base.",
+    off_when="When the missing tensors are saved somewhere else, or merged into the base.",
     shows="other",
 )
 
@@ -30,7 +30,7 @@ CHECKPOINT_STALE = Rule(
     ),
     example="initial = copy.deepcopy(model)\n...\ntorch.save(initial.state_dict(), path)",
     fix="Take the state dict from the model that trains, at the time of the save.",
-    switch_off="When you save a best-so-far copy, or an average that has not started yet.",
+    off_when="When you save a best-so-far copy, or an average that has not started yet.",
     shows="wrong change",
 )
 

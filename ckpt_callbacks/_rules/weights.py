@@ -10,7 +10,7 @@ from ckpt_callbacks._core.readings import ReplicaReading
 from ckpt_callbacks._core.text import counted, listed, printable
 from ckpt_callbacks._rules.evidence import RunEvidence, TensorEvidence
 from ckpt_callbacks._rules.file_evidence import FileEvidence, PairEvidence, is_broken
-from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, claim, switch_off
+from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, claim, off_option
 
 NON_FINITE = Rule(
     name="non-finite",
@@ -26,7 +26,7 @@ NON_FINITE = Rule(
         "Go back to the last good checkpoint. Lower the rate, clip the gradients, and keep Adam "
         "away from fp16 weights, where its eps rounds to 0."
     ),
-    switch_off="When your own code writes Inf into a parameter: ignore that tensor.",
+    off_when="When your own code writes Inf into a parameter: ignore that tensor.",
     shows="other",
 )
 
@@ -41,7 +41,7 @@ RANK_DIVERGENCE = Rule(
     ),
     example="loss = model.module(batch)  # goes around DistributedDataParallel",
     fix="Call the wrapper, and keep whatever you will unfreeze trainable until it is built.",
-    switch_off="When ranks differ by design, as with an averaging scheme of your own.",
+    off_when="When ranks differ by design, as with an averaging scheme of your own.",
     shows="wrong change",
 )
 
@@ -136,7 +136,7 @@ def rank_divergence(run: RunEvidence) -> Claims:
         # Adam's first step keeps only the gradients' signs, which can agree by chance.
         fix = f"{bypassed} If you do: {frozen_early}" if some_agree else bypassed
     what = "[differs|differ] between ranks, so each rank is training its own copy"
-    fix += f" If ranks should differ, pass {switch_off(RANK_DIVERGENCE)}."
+    fix += f" If ranks should differ, pass {off_option(RANK_DIVERGENCE)}."
     yield about("error", diverged, Wording(what, fix), once="run")
 
 

@@ -50,12 +50,18 @@ def test_a_pair_is_known_by_name(down, up):
     assert all(map(Patterns(lora_pattern(a)).matches, (a, b)))
 
 
+@pytest.mark.parametrize("parent", ["unet_lora.up_blocks.0", "lora.down_blocks.0", "lora_a.q"])
+def test_a_parents_name_does_not_decide(parent):
+    a, b = f"{parent}.lora_A.weight", f"{parent}.lora_B.weight"
+    assert (lora_half(a), lora_half(b), zero_partners([a, b])) == ("lora_a", "lora_b", {a: b})
+
+
 def test_an_embeddings_adapter_starts_with_the_other_half_at_zero():
     a, b = "wte.lora_embedding_A.default", "wte.lora_embedding_B.default"
     assert zero_partners([a, b]) == {b: a}
 
 
-@pytest.mark.parametrize("name", ["flora_a.weight", "lora_bias", "lora_alpha", "mlp.up.weight"])
+@pytest.mark.parametrize("name", ["flora_a.w", "lora_bias", "lora.up_blocks.0.w", "mlp.up.weight"])
 def test_a_lookalike_is_no_half(name):
     assert lora_half(name) is None
 

@@ -1,7 +1,11 @@
 """Users' rules, and a new probe, on several ranks."""
 
+import time
+from unittest import mock
+
 import pytest
 
+from ckpt_callbacks._live.distributed import ranks
 from ckpt_callbacks.rules import rule
 from tests.distributed.launch import launch, quietly
 from tests.distributed.training import LAYOUTS, Net, adamw, agreed, gathered, rank, stream_of, train
@@ -33,13 +37,13 @@ def on_rank_1(check):
         yield "head.weight", "Only one rank thinks so."
 
 
-def _with_rules_on(ranks):
-    return _trained(rules=[on_rank_1] if rank() in ranks else [])
+def _with_rules_on(chosen):
+    return _trained(rules=[on_rank_1] if rank() in chosen else [])
 
 
-@pytest.mark.parametrize("ranks", [(0, 1), (1,)])
-def test_what_one_rank_finds_stops_all(ranks):
-    outcome = agreed(quietly(_with_rules_on, ranks))
+@pytest.mark.parametrize("chosen", [(0, 1), (1,)])
+def test_what_one_rank_finds_stops_all(chosen):
+    outcome = agreed(quietly(_with_rules_on, chosen))
     assert (outcome.steps, outcome.found) == (3, [("local", ["head.weight"])])
 
 
@@ -74,6 +78,21 @@ def test_a_rule_that_raises_on_one_rank_is_dropped_on_all(faulty_rank):
     assert (found(outcome), outcome.steps, calls) == ([("always", "info", 4)], 8, [4])
     (warning,) = main.warnings + other.warnings
     assert "AssertionError: planted" in warning
+
+
+@rule("slow")
+def slow_on_rank_0(check):
+    time.sleep(0 if rank() else 3)
+
+
+def _with_a_slow_rule():
+    model = LAYOUTS["ddp"](Net())
+    with mock.patch.object(ranks, "PATIENCE_SECONDS", 1.5):
+        return train(model, adamw(model.parameters()), steps=4, rules=[slow_on_rank_0])
+
+
+def test_ranks_wait_for_a_slow_rule():
+    assert agreed(quietly(_with_a_slow_rule)).findings == []
 
 
 def _steps_heard():

@@ -36,7 +36,7 @@ class SignProbe(Probe):
                 yield entry, Signs(int((values < 0).sum()), values.max().item())
 
 
-PROSE = dict.fromkeys(["summary", "level", "meaning", "example", "fix", "switch_off"], "")
+PROSE = dict.fromkeys(["summary", "level", "meaning", "example", "fix", "off_when"], "")
 NEGATIVE = Rule(name="negative-norm", **PROSE)
 _seen = []
 

@@ -5,6 +5,7 @@ import pickle
 import warnings
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.cli import LightningCLI
@@ -82,6 +83,7 @@ def test_a_rule_that_raises_is_dropped_and_the_rest_go_on(framework):
     assert "'broken' raised, and is dropped" in warning
     assert 'in broken\n    raise ZeroDivisionError("planted")' in warning
     assert (found(monitor), monitor.report.step) == ([("always", "info", 2)], 6)
+    assert monitor.report.notes == ["Not checked: the rule 'broken', which raised."]
 
 
 @each_framework
@@ -129,6 +131,39 @@ def test_a_run_resumes_without_the_rule_that_spoke(watch):
         loops.train(model, optimizer, monitor, 4)
 
     assert "It has been asked." in monitor.report.to_html()
+
+
+def test_a_level_that_is_raised_for_a_resume_stops_the_run(watch):
+    state = looped(watch, rules=[always]).state_dict()
+    model = loops.network()
+    optimizer = adamw(model)
+    monitor = watch(model, optimizer, every_n_steps=2, rules=[always], severity={"always": "error"})
+    monitor.load_state_dict(state)
+
+    with pytest.raises(ParamUpdateError, match="step 8: always"):
+        loops.train(model, optimizer, monitor, 4)
+
+
+def test_text_of_numpys_leaves_the_checkpoint_loadable(watch):
+    name, message, fix, level = np.array(["0.weight", "So.", "Thus.", "info"])
+    own = yielding([(np.array([name]), message), (fix, message)], name=name, level=level, fix=fix)
+    torch.save(looped(watch, rules=[own]).state_dict(), "state.pt")
+
+    findings = torch.load("state.pt", weights_only=True)["findings"]
+
+    assert [finding["names"] for finding in findings] == [["0.weight"], ["Thus."]]
+
+
+def test_a_failure_that_is_made_an_error_does_not_cut_the_check_short(watch):
+    model = loops.network()
+    optimizer = adamw(model)
+    monitor = watch(model, optimizer, every_n_steps=2, rules=[broken, always])
+
+    with pytest.raises(ParamUpdateWarning, match="'broken' raised"):
+        loops.train(model, optimizer, monitor, 2)
+    loops.train(model, optimizer, monitor, 2)
+
+    assert (found(monitor), monitor.report.step_before) == ([("always", "info", 2)], 2)
 
 
 def test_an_error_waits_for_fail_on(watch):
@@ -183,6 +218,7 @@ def test_a_check_that_stops_the_run_reaches_the_callback(watch):
 
     with pytest.raises(ParamUpdateError):
         loops.train(model, optimizer, monitor, 6)
+    monitor.close()
 
     assert [found(check) for check in checks] == [[("not-in-optimizer", "error", 3)]]
 
@@ -223,7 +259,10 @@ def test_a_rule_that_is_off_is_never_called(watch):
 def test_a_monitor_with_rules_can_be_sent_to_a_spawned_process():
     monitor = pickle.loads(pickle.dumps(ParamUpdateMonitor(rules=[head_runs_away], on_check=print)))
 
-    assert (monitor._options.rules, monitor._options.on_check) == ([head_runs_away], print)
+    assert (monitor._options.rules[0].function, monitor._options.on_check) == (
+        head_runs_away,
+        print,
+    )
 
 
 def test_a_lightning_config_names_them_by_import_path(monkeypatch, capsys):

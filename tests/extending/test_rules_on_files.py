@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from ckpt_callbacks import ParamUpdateMonitor, ParamUpdateWarning, compare
+from ckpt_callbacks._record.history import tensor_states
 from ckpt_callbacks.rules import rule
 from tests.extending.rules import always, broken, found, head_runs_away, yielding
 
@@ -62,6 +63,47 @@ def _above(limit, check):
     return [([n], "Too far.") for n, t in check.tensors.items() if t.max_delta > limit]
 
 
+async def _later(check):
+    pass
+
+
+class Limit:
+    def __init__(self, limit):
+        self.limit = limit
+
+    @rule("too-far")
+    def too_far(self, check, factor=1):
+        return _above(factor * self.limit, check)
+
+
+def test_one_function_can_serve_two_rules():
+    def moves(check):
+        yield [], "Yes."
+
+    report = moved(1, rules=[rule("a")(moves), rule("b", level="info")(moves)])
+
+    assert found(report) == [("a", "warning", None), ("b", "info", None)]
+
+
+def test_a_method_can_be_a_rule():
+    own = pickle.loads(pickle.dumps(Limit(0.5).too_far))
+
+    assert [finding.names for finding in moved(1, rules=[own]).findings] == [["head.weight"]]
+    assert own(moved(1), factor=10) == []
+
+
+@pytest.mark.parametrize("answer", ["Too big.", True])
+def test_a_returned_answer_is_explained(answer):
+    with pytest.warns(ParamUpdateWarning, match=f"`yield names, message`, and it gave {answer!r}"):
+        moved(1, rules=[rule("mine")(lambda check: answer)])
+
+
+def test_a_page_still_shows_that_a_named_tensor_did_not_move():
+    report = moved(0, rules=[yielding([(["body.weight", "head.weight"], "Both.")])])
+
+    assert [state.word for state, _ in tensor_states(report)] == ["flagged", "frozen"]
+
+
 def test_a_rule_can_be_made_from_any_callable_and_pickled():
     made = pickle.loads(pickle.dumps(rule("too-far")(partial(_above, 0.5))))
 
@@ -80,10 +122,10 @@ def test_names_come_in_any_collection(names):
 @pytest.mark.parametrize(
     ("answer", "complaint"),
     [
-        ("ok", r"must yield \(names, message\), not 'ok'"),
-        ((["head.weight"], None), r"must yield \(names, message\)"),
-        ((["head.weight"], "Yes.", "A fix."), r"must yield \(names, message\)"),
-        (([torch.ones(1)], "Yes."), "names of tensors as text, not Tensor"),
+        ("ok", "`yield names, message`, and it gave 'ok'"),
+        ((["head.weight"], None), "`yield names, message`"),
+        ((["head.weight"], "Yes.", "A fix."), "`yield names, message`"),
+        (([torch.ones(1)], "Yes."), "names as text, not Tensor"),
     ],
 )
 def test_a_wrong_answer_is_explained(answer, complaint):
@@ -107,11 +149,11 @@ def test_the_users_words_stay_text():
     ("make", "error", "complaint"),
     [
         (lambda: rule(_above), TypeError, r'as in @rule\("my-rule"'),
+        (lambda: rule("mine")("text"), TypeError, "must be callable"),
         (lambda: rule(" "), ValueError, "a name of one line"),
         (lambda: rule("a\nb"), ValueError, "a name of one line"),
         (lambda: rule("no-gradient"), ValueError, "is a built-in rule"),
         (lambda: rule("mine", level="fatal"), ValueError, "level must be"),
-        (lambda: rule("mine")("text"), TypeError, "must be a function"),
     ],
 )
 def test_a_bad_rule_fails_where_it_is_written(make, error, complaint):
@@ -124,6 +166,12 @@ def test_a_bad_rule_fails_where_it_is_written(make, error, complaint):
     ("options", "error", "complaint"),
     [
         ({"rules": [_above]}, TypeError, "decorated with ckpt_callbacks.rules.rule"),
+        (
+            {"rules": [rule("mine")(partial(_above))]},
+            TypeError,
+            "missing a required argument: 'check'",
+        ),
+        ({"rules": [rule("mine")(partial(_later))]}, TypeError, "it is async"),
         ({"rules": "no-gradient"}, TypeError, "not 'no-gradient'"),
         ({"rules": [always, rule("always")(print)]}, ValueError, "two rules called 'always'"),
         ({"rules": [always], "severity": {"allways": "off"}}, ValueError, "Did you mean 'always'"),
@@ -135,6 +183,7 @@ def test_a_bad_option_fails_at_once(take, options, error, complaint):
         take(**options)
 
 
-def test_on_check_must_be_callable():
-    with pytest.raises(TypeError, match="on_check must be a function"):
-        ParamUpdateMonitor(on_check="print")
+@pytest.mark.parametrize("on_check", ["print", _above, _later, lambda: None, always])
+def test_on_check_must_take_one_check(on_check):
+    with pytest.raises(TypeError, match="on_check must be a plain function of one check"):
+        ParamUpdateMonitor(on_check=on_check)

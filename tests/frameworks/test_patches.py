@@ -2,12 +2,15 @@
 
 import gc
 import pickle
+from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 from accelerate import Accelerator
+from safetensors.torch import load_file
 
-from ckpt_callbacks import ParamUpdateWarning
+from ckpt_callbacks import ParamUpdateError, ParamUpdateWarning
 from ckpt_callbacks import accelerate as for_accelerate
 from ckpt_callbacks import lightning as for_lightning
 from ckpt_callbacks import transformers as for_transformers
@@ -59,10 +62,14 @@ def test_patches_last_as_long_as_the_monitor(run, methods):
     owner, monitors = run()
     assert patched(owner) == methods  # the last save usually follows the run
 
-    monitors.clear()
-    gc.collect()
+    gc.disable()  # ranks must agree, so this cannot wait for a collection
+    try:
+        monitors.clear()
+        left = [name for name in methods if name in vars(owner)]
+    finally:
+        gc.enable()
 
-    assert [name for name in methods if name in vars(owner)] == []
+    assert left == []
 
 
 @each_run
@@ -72,6 +79,47 @@ def test_a_monitor_that_switches_off_leaves_none(run, methods):
         owner, _monitors = run()
 
     assert [name for name in methods if name in vars(owner)] == []
+
+
+def poison(model):
+    with torch.no_grad():
+        model.head.weight.fill_(torch.nan)
+
+
+def test_a_callback_that_is_taken_out_of_lightning_stops_no_save():
+    trainer, callbacks = lightning_run()
+    trainer.save_checkpoint("last.ckpt")
+    poison(trainer.lightning_module.net)
+    with pytest.raises(ParamUpdateError):
+        trainer.save_checkpoint("last.ckpt")
+
+    _kept = callbacks.pop(0)
+    trainer.save_checkpoint("last.ckpt")
+
+    assert torch.load("last.ckpt")["state_dict"]["net.head.weight"].isnan().all()
+
+
+def test_nor_one_that_is_taken_out_of_the_trainer():
+    trainer, _ = transformers_run()
+    trainer.save_model("final")
+    poison(trainer.model)
+    with pytest.raises(ParamUpdateError):
+        trainer.save_model("final")
+
+    _kept = trainer.pop_callback(for_transformers.ParamUpdateMonitor)
+    trainer.save_model("final")
+
+    assert load_file("final/model.safetensors")["head.weight"].isnan().all()
+
+
+def test_a_monitor_that_has_switched_off_still_stores_its_state():
+    fault = mock.patch.object(LearningTracker, "begin_window", side_effect=OSError("planted"))
+    with fault, pytest.warns(ParamUpdateWarning, match="switched itself off"):
+        accelerator, _monitors = accelerate_run()
+
+    accelerator.save_state("state")
+
+    assert "not-watched" in Path("state/param_update_monitor.json").read_text()
 
 
 def test_a_sweep_on_one_accelerator_does_not_pile_them_up():

@@ -68,7 +68,7 @@ def test_the_command_lists_every_rule():
 def test_the_command_explains_a_rule(name):
     result = CliRunner().invoke(app, ["rules", name])
     words, rule = " ".join(result.stdout.split()), RULES[name]
-    for text in (rule.meaning, rule.example, rule.fix, rule.switch_off):
+    for text in (rule.meaning, rule.example, rule.fix, rule.off_when):
         assert " ".join(text.split()) in words
 
 

@@ -7,9 +7,10 @@ from ckpt_callbacks._core.figures import TensorFigures
 
 LORA_KINDS = ("lora_a", "lora_b")
 # lora_A, lora_a, loraA, LoRA_A, lora_down, lora.down, lora_linear_layer.down, lora_embedding_A.
+# The last in a name counts, since a parent may be called unet_lora.
 _HALF = re.compile(
-    r"(?:(?<![A-Za-z])(?i:lora)|Lo(?:ra|RA))\d*(?:[._]|(?=[A-Z]))"
-    r"(?i:(?P<embedding>embedding_?)|linear_layer\.)?(?P<half>(?i:a|down|b|up))(?![a-z])"
+    r".*(?:(?<![A-Za-z])(?i:lora)|Lo(?:ra|RA))\d*(?:[._]|(?=[A-Z]))"
+    r"(?i:(?P<embedding>embedding_?)|linear_layer\.)?(?P<half>(?i:a|down|b|up))(?![a-z]|_block)"
 )
 _STATISTIC = re.compile(
     r"(^|\.)(running_(mean|var)|moving_(mean|var|variance)|num_batches_tracked|n_averaged"
@@ -38,14 +39,14 @@ _SIBLINGS = (
 
 def lora_half(name: str) -> str | None:
     """``lora_a`` for the down projection, ``lora_b`` for the up projection."""
-    if not (match := _HALF.search(name)):
+    if not (match := _HALF.match(name)):
         return None
     return "lora_a" if match["half"].lower() in ("a", "down") else "lora_b"
 
 
 def starts_at_zero(name: str) -> bool:
     """Whether this half is initialised to zero. That is B, except in an embedding's adapter."""
-    match = _HALF.search(name)
+    match = _HALF.match(name)
     return match is not None and (lora_half(name) == "lora_b") != bool(match["embedding"])
 
 
@@ -54,7 +55,7 @@ def zero_partners(names: Iterable[str]) -> dict[str, str]:
     random: dict[str, str] = {}
     zero: dict[str, str] = {}
     for name in names:
-        if match := _HALF.search(name):
+        if match := _HALF.match(name):
             pair = name[: match.start("half")] + name[match.end("half") :]
             (zero if starts_at_zero(name) else random)[pair] = name
     return {name: zero[pair] for pair, name in random.items() if pair in zero}
@@ -64,7 +65,7 @@ def lora_pattern(name: str) -> str | None:
     """A pattern for every LoRA tensor that is spelt like this one."""
     if ".lora_" in f".{name.lower()}":
         return "lora_*"
-    return "*lora*" if _HALF.search(name) else None
+    return "*lora*" if _HALF.match(name) else None
 
 
 def is_running_statistic(name: str) -> bool:

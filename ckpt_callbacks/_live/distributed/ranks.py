@@ -41,7 +41,7 @@ class RankFault(Exception):
     """Another rank's monitor has switched itself off."""
 
 
-class _Outcome(Enum):
+class _Meeting(Enum):
     MET = auto()
     MISSED = auto()
     LEFT = auto()
@@ -72,12 +72,12 @@ class Ranks:
             return False
         outcome = self._attend(self._patience(uneven))
         self._met_at = time.monotonic()
-        self._missed = self._missed + 1 if outcome is _Outcome.MISSED else 0
+        self._missed = self._missed + 1 if outcome is _Meeting.MISSED else 0
         if self._missed >= _MOST_MISSED_MEETINGS:
             self._leave(_CLOSED if uneven else _LOST)
             if not uneven:
                 self._warn_lost()
-        return outcome is _Outcome.MET
+        return outcome is _Meeting.MET
 
     def part_after_this_check(self) -> None:
         """For all ranks to call together, when their next checks would not be the same one."""
@@ -112,6 +112,11 @@ class Ranks:
         """The main rank's value, once it has finished work that only it does."""
         self._require_all(_PATIENCE_WITH_A_READER if self.rank else PATIENCE_SECONDS)
         return self.share_json(value)[0]
+
+    def hear_all(self, value: Any) -> list[Any]:
+        """Every rank's value, after users' code, which may take long on any of them."""
+        self._require_all(_PATIENCE_WITH_A_READER)
+        return self.share_json(value)
 
     def compare_notes(self, occasion: str, note: Any, *, all_come: bool, uneven: bool) -> list[Any]:
         """The notes that ranks bring to an occasion outside any check, without the empty ones.
@@ -159,24 +164,24 @@ class Ranks:
         return tensor.cpu().numpy()
 
     def _require_all(self, patience: float) -> None:
-        if self._attend(patience) is not _Outcome.MET:
+        if self._attend(patience) is not _Meeting.MET:
             raise RankFault("Another rank left in the middle of a check.")
 
-    def _attend(self, patience: float) -> _Outcome:
+    def _attend(self, patience: float) -> _Meeting:
         try:
             if self._place.wait(min(patience, self._timeout)):
-                return _Outcome.MET
+                return _Meeting.MET
             reason = self._place.why_a_rank_left()
         except RuntimeError:  # the rank that hosted the store has exited
             reason = _CLOSED
         if reason is None:
-            return _Outcome.MISSED
+            return _Meeting.MISSED
         self.together = False
         if reason == _LOST:
             self._warn_lost()
         if reason not in (_CLOSED, _LOST):
             raise RankFault(reason)
-        return _Outcome.LEFT
+        return _Meeting.LEFT
 
     def _warn_lost(self) -> None:
         if self.rank == 0:

@@ -34,6 +34,8 @@ class _ForwardHook(HiddenHook):
 
 
 class ForwardHooks:
+    """Hooks on a few modules, until the next ``follow()``."""
+
     def __init__(self, index: ModelIndex, device_type: str = "") -> None:
         self._index = index
         self._device_type = (

@@ -39,6 +39,8 @@ class _Awaited(NamedTuple):
 
 
 class SaveFinder:
+    """Awaits the paths that were announced, and polls folders for the rest."""
+
     def __init__(
         self, folders: Sequence[str], *, polls: bool, key: str | None, keep_repeats: bool
     ) -> None:

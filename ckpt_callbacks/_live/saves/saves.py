@@ -1,13 +1,15 @@
 """The one way in to everything that concerns saves, during the run and after it."""
 
 import os
+import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ckpt_callbacks._checkpoints.layout import is_weights_name
 from ckpt_callbacks._checkpoints.links import can_link
 from ckpt_callbacks._checkpoints.paths import as_text
-from ckpt_callbacks._compat.patching import Subscription
+from ckpt_callbacks._compat.patching import SaveHooks
 from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._live.framework import Framework, Saving
 from ckpt_callbacks._live.run import Run
@@ -26,7 +28,8 @@ class Saves(StepListener):
         self._are_watched = bool(saving or run.options.checkpoint_dir)
         self._interval = SaveInterval(run.schedule.step)
         self._reader: SaveReader | None = None
-        self._subscription: Subscription | None = None
+        self._hooks: Callable[[], SaveHooks | None] = lambda: None  # they hold the Trainer
+        self.is_listening = True
         self.under_way: object = None  # the path of a save that every rank has begun
 
     @property
@@ -45,9 +48,14 @@ class Saves(StepListener):
         if saving.resumed_from is not None:
             self._guard.note_resume(saving.resumed_from)
 
-    def listen(self, saving: Saving | None) -> None:
-        hooks = saving.hooks if saving and not self._run.is_broken else None
-        self._subscription = hooks.subscribe(self) if hooks else None
+    def listen(self, hooks: SaveHooks, callback: object) -> None:
+        self._hooks, self.is_listening = weakref.ref(hooks), not self._run.is_broken
+        hooks.subscribe(self, callback)
+
+    def stop_listening(self) -> None:
+        self.is_listening = False
+        if hooks := self._hooks():
+            hooks.undo_unless_needed()
 
     def before_first_step(self) -> None:
         if self._are_watched and self._run.traits.may_load_later:
@@ -78,7 +86,7 @@ class Saves(StepListener):
     def announce(self, path: Any) -> None:
         """The current weights are being saved to ``path``. A finished run's saves count too."""
         run = self._run
-        if run.is_active or run.is_finished:
+        if self.is_listening and (run.is_active or run.is_finished):
             with run.guarded():
                 self._guard.note_save(as_text(path), run.schedule.step)
                 if self._reader is not None:
@@ -142,7 +150,7 @@ class Saves(StepListener):
         broken weights to look into.
         """
         run = self._run
-        if run.is_broken or not (run.is_active or replaces):
+        if run.is_broken or not (self.is_listening and (run.is_active or replaces)):
             return
         with run.guarded():
             if not collective:
@@ -178,7 +186,7 @@ class Saves(StepListener):
 
     def _close(self) -> None:
         if self._run.is_broken:
-            self.listen(None)
+            self.stop_listening()
         if self._reader is not None:
             self._reader.close()
 

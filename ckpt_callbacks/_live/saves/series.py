@@ -16,6 +16,8 @@ _TRAINED_KEY = "current_model_state"
 
 
 class SavedSeries:
+    """The run's saves, judged as files under the monitor's options."""
+
     def __init__(self, run: Run) -> None:
         self._run, self._options, self._warn = run, run.options, run.publisher.warn
         self._series: Series | None = None
@@ -38,9 +40,9 @@ class SavedSeries:
             return None
         self._has_compared = True
         own, failures = self._run.judge_check(report)
-        self._run.engine.drop(failures, self._warn)
+        self._run.engine.drop(failures)
         findings = excused(report.findings) if self._held_at_zero() else report.findings
-        return replace(report, findings=findings + own)
+        return replace(report, findings=findings + own, notes=report.notes + self._run.engine.notes)
 
     def skip(self, error: CheckpointError) -> None:
         if (cause := str(error).partition(": ")[2]) not in self._skipped:

@@ -29,6 +29,8 @@ _SAMPLED_VALUES = 64
 
 
 class SaveVerifier:
+    """Keeps samples of the live weights, and holds each save against them."""
+
     def __init__(self, index: ModelIndex) -> None:
         self._index = index
         self._first: dict[str, Tensor] = {}

@@ -44,7 +44,7 @@ def run_data(run: History, detailed: list[int], *, history: bool) -> dict[str, A
                 "at": cause.seen_in[0],
                 "tensors": sorted(run.column_of[n] for n in cause.names if n in run.column_of),
             }
-            for cause in run.causes
+            for cause in run.episodes
         ],
     }
     if history:

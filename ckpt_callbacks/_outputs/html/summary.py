@@ -28,7 +28,7 @@ class CategoryRow:
 
 
 def verdict(run: History) -> Verdict:
-    grave = [cause.first for cause in run.causes if cause.first.reaches("warning")]
+    grave = [cause.first for cause in run.episodes if cause.first.reaches("warning")]
     if grave:
         levels = Counter(finding.severity for finding in grave)
         rules = list(dict.fromkeys(finding.rule for finding in grave))

@@ -22,7 +22,7 @@ KEYS_DIFFER = Rule(
     ),
     example="model.head = model.classifier; del model.classifier  # between two saves",
     fix="Check that both files come from the same model, and that the save is complete.",
-    switch_off="When the model was changed on purpose; `ignore` leaves out just those names.",
+    off_when="When the model was changed on purpose; `ignore` leaves out just those names.",
     shows="other",
 )
 
@@ -36,7 +36,7 @@ SHAPE_CHANGED = Rule(
     ),
     example="model.resize_token_embeddings(len(tokenizer))  # between two saves",
     fix="Compare two checkpoints from the same side of the resize, or gather before saving.",
-    switch_off="When the layer was resized on purpose.",
+    off_when="When the layer was resized on purpose.",
     shows="other",
 )
 
@@ -51,7 +51,7 @@ DTYPE_CHANGED = Rule(
     ),
     example="model.to(torch.bfloat16).save_pretrained('export')  # against a float32 checkpoint",
     fix="Save both sides in one dtype, or set `threshold` above the rounding error.",
-    switch_off="When you compare an export with its source and expect the cast.",
+    off_when="When you compare an export with its source and expect the cast.",
     shows="other",
 )
 

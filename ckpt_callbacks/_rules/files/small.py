@@ -22,7 +22,7 @@ FEW_UPDATED = Rule(
     ),
     example="optimizer = torch.optim.AdamW(model.head.parameters())  # meant model.parameters()",
     fix="Give the optimizer the missing layers, or declare them with `expect_frozen`.",
-    switch_off="When you train a small part on purpose. `expect_frozen` also checks the rest.",
+    off_when="When you train a small part on purpose. `expect_frozen` also checks the rest.",
     shows="other",
 )
 
@@ -36,7 +36,7 @@ TINY_UPDATES = Rule(
     ),
     example="torch.optim.SGD(model.parameters(), lr=1e-9)",
     fix="Check the learning rate that the scheduler really sets, and any scaling of the loss.",
-    switch_off="For checkpoints from the first steps of a warm-up or the last of a decay.",
+    off_when="For checkpoints from the first steps of a warm-up or the last of a decay.",
 )
 
 

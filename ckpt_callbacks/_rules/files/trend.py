@@ -24,7 +24,7 @@ STOPPED_LEARNING = Rule(
     ),
     example="optimizer = AdamW(model.head.parameters())  # rebuilt at a resume, without the body",
     fix="Look at what changed in the run at the step that the finding names.",
-    switch_off="When layers are frozen in stages, or trained in turns; or `ignore` them.",
+    off_when="When layers are frozen in stages, or trained in turns; or `ignore` them.",
 )
 
 _ASSUMED_STEPS = 1000

@@ -26,7 +26,7 @@ NOTHING_UPDATED = Rule(
         "Save the model that the optimizer updates. If it is the right one, run the live monitor, "
         "which names the reason why nothing learns."
     ),
-    switch_off="When you check that two files are equal; `expect_frozen='*'` says so directly.",
+    off_when="When you check that two files are equal; `expect_frozen='*'` says so directly.",
 )
 
 ADAPTER_UNTRAINED = Rule(
@@ -45,7 +45,7 @@ ADAPTER_UNTRAINED = Rule(
         "Create the optimizer after adding the adapter, load adapters with `is_trainable=True`, "
         "check that not all labels are masked, and target only modules whose forward runs."
     ),
-    switch_off="When the file holds a spare adapter that is trained later; or `ignore` that one.",
+    off_when="When the file holds a spare adapter that is trained later; or `ignore` that one.",
 )
 
 
@@ -60,7 +60,7 @@ DECAY_ONLY = Rule(
     ),
     example="labels[:] = -100  # every label masked, so AdamW only applies its decay",
     fix="Find out why the gradient is zero: masked labels, a loss weight of 0 or a closed gate.",
-    switch_off="For layers that your data rarely reaches; or `ignore` them.",
+    off_when="For layers that your data rarely reaches; or `ignore` them.",
 )
 
 

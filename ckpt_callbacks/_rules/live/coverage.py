@@ -8,7 +8,7 @@ from ckpt_callbacks._core.readings import MovementReading, OutsiderReading, Unre
 from ckpt_callbacks._core.text import counted
 from ckpt_callbacks._rules.evidence import RunEvidence, Tensors
 from ckpt_callbacks._rules.live.stepping import STALL_BATCHES
-from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, claim, switch_off
+from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, claim, off_option
 
 NOT_WATCHED = Rule(
     name="not-watched",
@@ -22,7 +22,7 @@ NOT_WATCHED = Rule(
     example="optimizer = AdamW([*model.parameters(), *critic.parameters()])\n"
     "ParamUpdateMonitor(model, optimizer)  # without the critic",
     fix="Give the monitor every module that trains. Check the rest by comparing two checkpoints.",
-    switch_off="When you know of the gap and accept it.",
+    off_when="When you know of the gap and accept it.",
     shows="other",
     per_process=True,
 )
@@ -34,7 +34,7 @@ _WHY = {
     Unread.SUBCLASS: "a tensor subclass keeps the values in a form of its own",
 }
 _NEGLIGIBLE_SHARE = 0.01
-_ACCEPT = f"To accept the gap, pass {switch_off(NOT_WATCHED)}."
+_ACCEPT = f"To accept the gap, pass {off_option(NOT_WATCHED)}."
 
 
 class MonitorFault(NamedTuple):

@@ -8,7 +8,7 @@ from ckpt_callbacks._core.readings import OutsiderReading
 from ckpt_callbacks._core.repeats import Reported
 from ckpt_callbacks._core.text import counted
 from ckpt_callbacks._rules.evidence import RunEvidence, TensorEvidence, Tensors, names_of
-from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, claim, switch_off
+from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, claim, off_option
 
 NOTHING_TRAINABLE = Rule(
     name="nothing-trainable",
@@ -20,7 +20,7 @@ NOTHING_TRAINABLE = Rule(
     ),
     example='model = PeftModel.from_pretrained(base, "adapter")  # is_trainable=False',
     fix="Pass is_trainable=True, or call requires_grad_(True) on what should learn.",
-    switch_off="When the loop turns requires_grad on only inside each phase, as StyleGAN does.",
+    off_when="When the loop turns requires_grad on only inside each phase, as StyleGAN does.",
 )
 
 FROZEN_MOVED = Rule(
@@ -33,7 +33,7 @@ FROZEN_MOVED = Rule(
     ),
     example="backbone.requires_grad_(False)\noptimizer.zero_grad(set_to_none=False)",
     fix="Set .grad to None when you freeze: backbone.zero_grad(set_to_none=True).",
-    switch_off="When frozen tensors should go on decaying.",
+    off_when="When frozen tensors should go on decaying.",
     shows="wrong change",
 )
 
@@ -51,7 +51,7 @@ FROZEN_MID_RUN = Rule(
     ),
     example="if step == 1000:\n    encoder.requires_grad_(False)",
     fix="If it should go on learning, call requires_grad_(True) again after whatever froze it.",
-    switch_off="When you freeze layers in stages.",
+    off_when="When you freeze layers in stages.",
 )
 
 MISSPELT_FREEZE = Rule(
@@ -64,7 +64,7 @@ MISSPELT_FREEZE = Rule(
     ),
     example="model.backbone.requires_grad = False  # a module has no such flag",
     fix="Call requires_grad_(False), which works on modules and parameters alike.",
-    switch_off="When your own module uses an attribute of that name for something else.",
+    off_when="When your own module uses an attribute of that name for something else.",
     shows="other",
 )
 
@@ -78,7 +78,7 @@ FROZEN_STATS_DRIFT = Rule(
     ),
     example="backbone.requires_grad_(False)\nmodel.train()  # the backbone's BatchNorm adapts",
     fix="Call backbone.eval() after every model.train().",
-    switch_off="When the statistics should adapt to the new data.",
+    off_when="When the statistics should adapt to the new data.",
     shows="other",
 )
 
@@ -99,7 +99,7 @@ def nothing_trainable(run: RunEvidence) -> Claims:
             names_of(adapters or parameters),
             f"None of the model's {counted(len(parameters), 'parameter tensor')} requires a "
             f"gradient{', not even its adapters' if adapters else ''}.",
-            f"{fix} If the loop unfreezes them itself, pass {switch_off(NOTHING_TRAINABLE)}.",
+            f"{fix} If the loop unfreezes them itself, pass {off_option(NOTHING_TRAINABLE)}.",
             once="run",
         )
     elif adapters and not any(tensor.trainable or tensor.has_learned for tensor in adapters):

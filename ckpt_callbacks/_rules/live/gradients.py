@@ -26,7 +26,7 @@ NO_GRADIENT = Rule(
     ),
     example="features = self.encoder(x).detach()  # the encoder is cut off",
     fix="Remove the detach() or no_grad(), or call the module, as the finding says.",
-    switch_off="For an unused pooler, a teacher or an idle tower: freeze it, or ignore it.",
+    off_when="For an unused pooler, a teacher or an idle tower: freeze it, or ignore it.",
     cause=Cause.NO_GRADIENT,
 )
 
@@ -37,7 +37,7 @@ GRADIENT_DISCARDED = Rule(
     meaning="Something clears the gradient between backward() and step().",
     example="loss.backward()\noptimizer.zero_grad()  # too early\noptimizer.step()",
     fix="Call zero_grad() before backward() or after step().",
-    switch_off="When a layer's gradient is cancelled on purpose, as in the first epoch of DINO.",
+    off_when="When a layer's gradient is cancelled on purpose, as in the first epoch of DINO.",
     cause=Cause.DISCARDED,
 )
 
@@ -52,7 +52,7 @@ ZERO_GRADIENT = Rule(
     ),
     example="labels[:] = -100  # every label is masked",
     fix="Follow the path from these tensors to the loss, starting with the labels.",
-    switch_off="When a loss term is weighted by 0 for a while, or a hinge loss is fully met.",
+    off_when="When a loss term is weighted by 0 for a while, or a hinge loss is fully met.",
     cause=Cause.ZERO_GRADIENT,
 )
 

@@ -27,7 +27,7 @@ NOT_IN_OPTIMIZER = Rule(
         "Create the optimizer once the model is complete, or call optimizer.add_param_group() "
         "when you unfreeze."
     ),
-    switch_off=(
+    off_when=(
         "When part of the model is left out on purpose. requires_grad_(False) is better still, "
         "since it also saves the gradients."
     ),
@@ -48,7 +48,7 @@ STALE_OPTIMIZER = Rule(
         "model.fc = nn.Linear(512, 10)  # the optimizer keeps the old fc"
     ),
     fix="Create the optimizer after the last change to the model.",
-    switch_off="When the new tensors should stay fixed: name them in expect_frozen.",
+    off_when="When the new tensors should stay fixed: name them in expect_frozen.",
     cause=Cause.LEFT_OUT,
 )
 
@@ -65,7 +65,7 @@ UNREGISTERED_PARAMETER = Rule(
         "Use nn.ModuleList, nn.ModuleDict or nn.ParameterList, and write "
         "nn.Parameter(tensor.to(...)) with the conversion inside."
     ),
-    switch_off="When a fixed network is hidden on purpose: call requires_grad_(False) on it.",
+    off_when="When a fixed network is hidden on purpose: call requires_grad_(False) on it.",
     cause=Cause.LEFT_OUT,
 )
 

@@ -6,7 +6,7 @@ from ckpt_callbacks._core.finding import Severity
 from ckpt_callbacks._core.text import counted
 from ckpt_callbacks._rules.causes import Cause, idle
 from ckpt_callbacks._rules.evidence import RunEvidence, Tensors, names_of
-from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, claim, switch_off
+from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, claim, off_option
 
 # More batches than anyone accumulates over.
 STALL_BATCHES = 1024
@@ -27,7 +27,7 @@ STEPS_SKIPPED = Rule(
     ),
     example="loss = (prediction - target).sqrt().mean()  # NaN for every negative error",
     fix="Find the first NaN with torch.autograd.detect_anomaly(), or train in bf16.",
-    switch_off="When the scaler starts from a very high scale on purpose.",
+    off_when="When the scaler starts from a very high scale on purpose.",
     urgent=True,
 )
 
@@ -41,7 +41,7 @@ NEVER_STEPPED = Rule(
     meaning="optimizer.step() is not called, or sits under a condition that is never true.",
     example="loss.backward()\noptimizer.step  # never called",
     fix="Call step() on every optimizer.",
-    switch_off="When an optimizer starts late or optimizers alternate in long phases.",
+    off_when="When an optimizer starts late or optimizers alternate in long phases.",
 )
 
 
@@ -58,7 +58,7 @@ ZERO_LR = Rule(
     ),
     example="scheduler = get_linear_schedule_with_warmup(optimizer, 100, 1000)  # never stepped",
     fix="Set a positive rate, step the scheduler, or give it the run's real length.",
-    switch_off="When the first epoch runs at a rate of 0 on purpose.",
+    off_when="When the first epoch runs at a rate of 0 on purpose.",
 )
 
 
@@ -103,7 +103,7 @@ def _one_never_stepped(tensors: Tensors) -> Wording:
     return Wording(
         f"[is|are] in an optimizer that did not step while the others took {steps}",
         "call step() on it too. Under a gradient scaler, also check its gradients for NaN. If "
-        f"it waits on purpose, pass {switch_off(NEVER_STEPPED)}.",
+        f"it waits on purpose, pass {off_option(NEVER_STEPPED)}.",
     )
 
 
@@ -151,7 +151,7 @@ def zero_lr(run: RunEvidence) -> Claims:
     else:
         severity = "error" if spent else "warning"
         message += ", so nothing has learned. No scheduler is there to raise it."
-        fix = f"set a positive lr. If you raise it by hand later, pass {switch_off(ZERO_LR)}."
+        fix = f"set a positive lr. If you raise it by hand later, pass {off_option(ZERO_LR)}."
     yield claim(severity, names_of(tensors), message, fix, once="run")
 
 

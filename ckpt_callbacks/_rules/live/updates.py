@@ -8,7 +8,7 @@ from functools import partial
 from ckpt_callbacks._core.text import counted
 from ckpt_callbacks._rules.causes import Cause, cause_of, idle, main_cause, patience_left
 from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence, Tensors, names_of
-from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, claim, switch_off, way_out
+from ckpt_callbacks._rules.rule import Claims, Rule, Wording, about, claim, off_option, way_out
 
 NOT_UPDATING = Rule(
     name="not-updating",
@@ -20,7 +20,7 @@ NOT_UPDATING = Rule(
     ),
     example="optimizer.step()\nmodel.load_state_dict(ema.state_dict())  # undoes the step",
     fix="Look for code that writes to the weights, then at the rate and the gradient's size.",
-    switch_off="When a projection pins a tensor, such as a temperature clamped at its limit.",
+    off_when="When a projection pins a tensor, such as a temperature clamped at its limit.",
 )
 
 NOTHING_LEARNING = Rule(
@@ -36,7 +36,7 @@ NOTHING_LEARNING = Rule(
     ),
     example="loss = 0 * criterion(output, target)",
     fix="Fix the cause that the finding names.",
-    switch_off="When the run is meant to change nothing, as when timing a training loop.",
+    off_when="When the run is meant to change nothing, as when timing a training loop.",
 )
 
 
@@ -94,7 +94,7 @@ def nothing_learning(run: RunEvidence) -> Claims:
     if cause := main_cause(tensors, run):
         message += f" They {cause.value}."
         fix = "remove that cause; `ckpt-callbacks rules` explains each one."
-    fix += f" If nothing is meant to learn, pass {switch_off(NOTHING_LEARNING)}."
+    fix += f" If nothing is meant to learn, pass {off_option(NOTHING_LEARNING)}."
     yield claim("error", names_of(tensors), message, fix, once="run")
 
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from ckpt_callbacks._compat.accelerate import AcceleratorHooks
 from ckpt_callbacks._compat.wandb import WandbRows
 from ckpt_callbacks._errors import missing_extra
-from ckpt_callbacks._live.adapter import AUTOCAST_DTYPES, Optimizers, listed_optimizers
-from ckpt_callbacks._live.framework import Framework, Logging, LoopTraits, Saving
+from ckpt_callbacks._live.adapter import Optimizers, listed_optimizers
+from ckpt_callbacks._live.framework import AUTOCAST_DTYPES, Framework, Logging, LoopTraits, Saving
 from ckpt_callbacks._live.loop import LoopAdapter, Models, named_models
 from ckpt_callbacks._live.options import OptionArguments
 from ckpt_callbacks._live.steps.counter import BatchOutcome

@@ -5,21 +5,11 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from ckpt_callbacks._compat import lightning as internals
 from ckpt_callbacks._compat.instances import is_a
-from ckpt_callbacks._compat.lightning import (
-    CheckpointHooks,
-    plotted_step,
-    progress,
-    real_optimizers,
-)
 from ckpt_callbacks._errors import missing_extra
-from ckpt_callbacks._live.adapter import (
-    AUTOCAST_DTYPES,
-    Adapter,
-    NotForTransformers,
-    listed_optimizers,
-)
-from ckpt_callbacks._live.framework import Framework, Logging, LoopTraits, Saving
+from ckpt_callbacks._live.adapter import Adapter, NotForTransformers, listed_optimizers
+from ckpt_callbacks._live.framework import AUTOCAST_DTYPES, Framework, Logging, LoopTraits, Saving
 from ckpt_callbacks._live.state import SavedState, read_state
 from ckpt_callbacks._live.steps.counter import BatchOutcome
 from ckpt_callbacks._live.steps.hooks import uncompiled
@@ -88,7 +78,7 @@ class ParamUpdateMonitor(Adapter, NotForTransformers, _Callback):
         if self._monitor is not None:
             self._state = self._monitor.run.state()
         self._forget_run()
-        if not (trainer.global_step or plotted_step(trainer)):
+        if not (trainer.global_step or internals.plotted_step(trainer)):
             self._state = None  # a checkpoint's state is loaded after this hook
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
@@ -124,7 +114,7 @@ class ParamUpdateMonitor(Adapter, NotForTransformers, _Callback):
             batch = BatchOutcome.UNKNOWN
         else:
             batch = BatchOutcome.ACCUMULATED
-        self._monitor.on_batch(batch, plotted_step(trainer))
+        self._monitor.on_batch(batch, internals.plotted_step(trainer))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._monitor is not None:
@@ -159,7 +149,7 @@ def _framework(trainer: Any, module: Any, number: int) -> Framework:
     savers = [saver for saver in trainer.checkpoint_callbacks if getattr(saver, "dirpath", None)]
     return Framework(
         models={"": module},
-        optimizers=listed_optimizers(real_optimizers(trainer)),
+        optimizers=listed_optimizers(internals.real_optimizers(trainer)),
         wrappers=[trainer.strategy.model],
         traits=LoopTraits(
             may_skip_unseen=not (module.automatic_optimization or _has_scaler(trainer)),
@@ -172,12 +162,14 @@ def _framework(trainer: Any, module: Any, number: int) -> Framework:
             output_dir=None if trainer.fast_dev_run else str(trainer.default_root_dir),
         ),
         saving=Saving(
-            CheckpointHooks.of(trainer),
+            internals.CheckpointHooks.of(trainer),
             checkpoint_dirs=[str(saver.dirpath) for saver in savers],
             resumed_from=trainer.ckpt_path and str(trainer.ckpt_path),
         ),
         # A checkpoint made within a batch is one short in the plotted step.
-        first_step=trainer.global_step if module.automatic_optimization else plotted_step(trainer),
-        progress=partial(progress, trainer),
+        first_step=trainer.global_step
+        if module.automatic_optimization
+        else internals.plotted_step(trainer),
+        progress=partial(internals.progress, trainer),
         autocast_dtype=_AUTOCAST.get(str(trainer.precision)),
     )

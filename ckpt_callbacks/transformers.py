@@ -8,13 +8,8 @@ from typing import Any
 from ckpt_callbacks._compat.instances import is_a
 from ckpt_callbacks._compat.transformers import ModelSaveHooks, calling_trainer, ending_on_error
 from ckpt_callbacks._errors import missing_extra
-from ckpt_callbacks._live.adapter import (
-    AUTOCAST_DTYPES,
-    Adapter,
-    NotForLightning,
-    listed_optimizers,
-)
-from ckpt_callbacks._live.framework import Framework, Logging, Saving
+from ckpt_callbacks._live.adapter import Adapter, NotForLightning, listed_optimizers
+from ckpt_callbacks._live.framework import AUTOCAST_DTYPES, Framework, Logging, Saving
 from ckpt_callbacks._live.run import Run
 from ckpt_callbacks._live.steps.counter import BatchOutcome
 

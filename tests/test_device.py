@@ -31,9 +31,9 @@ class Products(TorchDispatchMode):
 
 @pytest.fixture(autouse=True)
 def _fresh_cache():
-    check._startup_timing.cache_clear()
+    check._attempt_once.cache_clear()
     yield
-    check._startup_timing.cache_clear()
+    check._attempt_once.cache_clear()
 
 
 def test_report_holds_the_facts_and_consistent_timings():

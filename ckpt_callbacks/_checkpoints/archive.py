@@ -11,7 +11,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from ckpt_callbacks._checkpoints import limits
-from ckpt_callbacks._checkpoints.faults import TRUNCATED, FormatError, over_limit
+from ckpt_callbacks._checkpoints.faults import TRUNCATED, FormatError
 from ckpt_callbacks._checkpoints.files import Bytes, Window
 
 ZIP_MAGIC = b"PK\x03\x04"
@@ -36,8 +36,7 @@ class _DirectoryReader:
         self.seek, self.tell = self._stream.seek, self._stream.tell
 
     def read(self, count: int = -1) -> bytes:
-        if count > limits.MAX_HEADER_BYTES:
-            raise over_limit("the size of the zip directory in bytes", limits.MAX_HEADER_BYTES)
+        limits.check("the size of the zip directory in bytes", count, limits.MAX_HEADER_BYTES)
         return self._stream.read(count)
 
 

@@ -6,14 +6,7 @@ import os
 from contextlib import suppress
 
 from ckpt_callbacks._checkpoints import deepspeed, layout, limits, models, paths
-from ckpt_callbacks._checkpoints.faults import (
-    FormatError,
-    NotWeightsError,
-    blaming,
-    fault,
-    over_limit,
-    some,
-)
+from ckpt_callbacks._checkpoints.faults import FormatError, NotWeightsError, blaming, fault, some
 from ckpt_callbacks._checkpoints.files import OpenFiles, parse_json, read_text
 from ckpt_callbacks._checkpoints.layout import Part
 from ckpt_callbacks._checkpoints.models import Choice
@@ -114,8 +107,7 @@ def open_checkpoint(
 def _check_size(checkpoint: Checkpoint, stored_bytes: int, allow_empty: bool) -> None:
     declared = sum(tensor.numel * tensor.dtype.itemsize for tensor in checkpoint.tensors.values())
     allowed = limits.MAX_EXPANSION * stored_bytes + limits.EXPANSION_ALLOWANCE_BYTES
-    if declared > allowed:
-        raise over_limit("the number of bytes that its tensors declare", allowed)
+    limits.check("the number of bytes that its tensors declare", declared, allowed)
     if checkpoint.unreadable and not checkpoint.tensors:
         name, reason = next(iter(checkpoint.unreadable.items()))
         raise fault(

@@ -91,12 +91,7 @@ def _keyed(saves: Sequence[Saved]) -> dict[Saved, Any]:
 def _precedence(saved: Saved) -> tuple[Any, ...]:
     """Of two saves of one step, the one to keep comes first."""
     is_clash = re.search(r"-v\d+\.ckpt$", saved.name) is not None
-    labels = (
-        saved.named_step is None,
-        saved.named_step or 0,
-        saved.epoch is None,
-        saved.epoch or 0,
-    )
+    labels = [(label is None, label or 0) for label in (saved.named_step, saved.epoch)]
     return naming.is_secondary(saved.name), labels, saved.is_last, is_clash, _natural(saved.name)
 
 

@@ -10,7 +10,7 @@ import torch
 
 from ckpt_callbacks._checkpoints import limits, paths
 from ckpt_callbacks._checkpoints.dtypes import DTYPES
-from ckpt_callbacks._checkpoints.faults import FormatError, blaming, over_limit
+from ckpt_callbacks._checkpoints.faults import FormatError, blaming
 from ckpt_callbacks._checkpoints.files import Bytes, OpenFiles, Window
 from ckpt_callbacks._checkpoints.formats import read_file
 from ckpt_callbacks._checkpoints.shards import open_listed
@@ -42,11 +42,10 @@ def read_distributed(path: str, files: OpenFiles) -> dict[Any, Any]:
         content: dict[Any, Any] = {}
         entries = mapping(metadata["state_dict_metadata"])
         if sum(len(attributes(e).get("chunks", ())) for e in entries.values()) > limits.MAX_ITEMS:
-            raise over_limit("the number of chunks", limits.MAX_ITEMS)
+            raise limits.over("the number of chunks", limits.MAX_ITEMS)
         for name, entry in entries.items():
             route = nesting.get(name, (name,))
-            if len(route) > limits.MAX_NESTING:
-                raise over_limit("the depth of nesting", limits.MAX_NESTING)
+            limits.check("the depth of nesting", len(route), limits.MAX_NESTING)
             *parents, last = (part if isinstance(part, str) else f"{part:d}" for part in route)
             holder = content
             for parent in parents:

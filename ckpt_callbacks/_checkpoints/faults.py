@@ -33,10 +33,6 @@ def concerns(error: CheckpointError, checkpoint_path: str) -> bool:
     return PurePath(error.path).is_relative_to(checkpoint_path)
 
 
-def over_limit(what: str, limit: int) -> FormatError:
-    return FormatError(f"{what} is over the limit of {limit:,}; the file is probably damaged")
-
-
 def some(names: Sequence[str], most: int = 6) -> str:
     shown = ", ".join(repr(name[:100]) for name in names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

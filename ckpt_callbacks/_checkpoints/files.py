@@ -5,20 +5,13 @@ import json
 import os
 import sys
 from abc import ABC, abstractmethod
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from ckpt_callbacks._checkpoints import limits, paths
-from ckpt_callbacks._checkpoints.faults import (
-    TRUNCATED,
-    DeletedError,
-    FormatError,
-    blaming,
-    fault,
-    over_limit,
-)
+from ckpt_callbacks._checkpoints.faults import TRUNCATED, DeletedError, FormatError, blaming, fault
 from ckpt_callbacks._checkpoints.links import Link
 
 LFS_POINTER = b"version https://git-lfs"
@@ -209,24 +202,19 @@ class OpenFiles:
 
 def read_text(path: str) -> str:
     """A small text file, in whichever Unicode encoding an editor left it."""
-    file = open_file(path)
-    try:
-        with blaming(path):
-            if file.size > limits.MAX_HEADER_BYTES:
-                raise over_limit("its size in bytes", limits.MAX_HEADER_BYTES)
-            data = file.read(0, file.size)
-            if data.startswith(LFS_POINTER):
-                raise FormatError(LFS_CAUSE)
-            return data.decode(json.detect_encoding(data), errors="replace")
-    finally:
-        file.close()
+    with closing(open_file(path)) as file, blaming(path):
+        limits.check("its size in bytes", file.size, limits.MAX_HEADER_BYTES)
+        data = file.read(0, file.size)
+        if data.startswith(LFS_POINTER):
+            raise FormatError(LFS_CAUSE)
+        return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def parse_json(text: str | bytes, what: str) -> dict[str, Any]:
     try:
         content = json.loads(text)
     except RecursionError:
-        raise over_limit(f"the nesting of {what}", limits.MAX_NESTING) from None
+        raise limits.over(f"the nesting of {what}", limits.MAX_NESTING) from None
     except ValueError as error:
         raise FormatError(f"{what} is not valid JSON: {error}") from None
     if not isinstance(content, dict):

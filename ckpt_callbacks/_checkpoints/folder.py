@@ -14,8 +14,6 @@ from ckpt_callbacks._checkpoints.duplicates import Taken, sample_of
 from ckpt_callbacks._checkpoints.faults import DeletedError, NotWeightsError, blaming
 from ckpt_callbacks._errors import CheckpointError
 
-__all__ = ["Arrivals", "Saved", "list_checkpoints"]
-
 # How long a save must stay unchanged before it is taken without a sign that it is finished,
 SETTLE_SECONDS = 3.0
 # reported as unreadable,

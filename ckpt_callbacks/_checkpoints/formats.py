@@ -1,6 +1,7 @@
 """Tell a file's format from its first bytes, and read what it holds."""
 
 from collections.abc import Callable
+from contextlib import closing, suppress
 from typing import Any
 
 from ckpt_callbacks._checkpoints.archive import ZIP_MAGIC
@@ -42,15 +43,9 @@ def read_file(file: Bytes) -> Any:
 
 
 def has_known_format(path: str) -> bool:
-    try:
-        file = open_file(path)
-        try:
-            with blaming(path):
-                return _reader(file.read(0, min(file.size, _HEAD_BYTES))) is not None
-        finally:
-            file.close()
-    except CheckpointError:
-        return False
+    with suppress(CheckpointError), closing(open_file(path)) as file, blaming(path):
+        return _reader(file.read(0, min(file.size, _HEAD_BYTES))) is not None
+    return False
 
 
 def _reader(head: bytes) -> Callable[[Bytes], Any] | None:

@@ -3,9 +3,8 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckpt_callbacks._checkpoints import deepspeed, limits, naming, paths
 from ckpt_callbacks._checkpoints.distributed import METADATA, read_distributed
@@ -40,8 +39,7 @@ _TEMPORARY = re.compile(
 _OTHER_FOLDERS = ("__pycache__", "wandb", "node_modules", "site-packages")
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(NamedTuple):
     """One model's worth of a folder. Without a reader, it is a subfolder."""
 
     key: str

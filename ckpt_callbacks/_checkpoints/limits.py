@@ -1,5 +1,7 @@
 """What a file may declare. Each limit is far above real use, and docs/formats.md lists them."""
 
+from ckpt_callbacks._checkpoints.faults import FormatError
+
 # A safetensors header, a JSON file, a zip's directory, or all the names in a pickle.
 MAX_HEADER_BYTES = 100_000_000
 MAX_TENSORS = 1_000_000
@@ -18,3 +20,12 @@ MAX_DISTRIBUTED_PICKLE_OPERATIONS = 100_000_000
 MAX_PICKLE_STACK = 1_000_000
 
 MAX_FOLDER_DEPTH = 5
+
+
+def over(what: str, limit: int) -> FormatError:
+    return FormatError(f"{what} is over the limit of {limit:,}; the file is probably damaged")
+
+
+def check(what: str, value: int, limit: int) -> None:
+    if value > limit:
+        raise over(what, limit)

@@ -6,25 +6,10 @@ _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 # The likeliest home of the weights being trained comes first.
 MAIN_NAMES = (
-    "state_dict",
-    "adapter_model",
-    "pytorch_lora_weights",
-    "model",
-    "model_state_dict",
-    "model_state",
-    "module",
-    "pytorch_model",
-    "diffusion_pytorch_model",
-    "unet",
-    "transformer",
-    "net",
-    "network",
-    "weights",
-    "params",
-    "generator",
-    "student",
-    "policy",
-    "actor",
+    *("state_dict", "adapter_model", "pytorch_lora_weights"),
+    *("model", "model_state_dict", "model_state", "module"),
+    *("pytorch_model", "diffusion_pytorch_model", "unet", "transformer"),
+    *("net", "network", "weights", "params", "generator", "student", "policy", "actor"),
 )
 _MODEL_WORDS = {"model", "net", "generator", "gen", "g", "encoder", "decoder", "student", "actor"}
 _SECONDARY_WORDS = {

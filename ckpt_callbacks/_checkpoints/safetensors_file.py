@@ -7,7 +7,7 @@ from typing import Any
 
 from ckpt_callbacks._checkpoints import limits
 from ckpt_callbacks._checkpoints.dtypes import DTYPES
-from ckpt_callbacks._checkpoints.faults import TRUNCATED, FormatError, over_limit
+from ckpt_callbacks._checkpoints.faults import TRUNCATED, FormatError
 from ckpt_callbacks._checkpoints.files import Bytes, parse_json
 from ckpt_callbacks._checkpoints.tensors import StridedTensor, Unreadable, whole_numbers
 
@@ -15,14 +15,12 @@ from ckpt_callbacks._checkpoints.tensors import StridedTensor, Unreadable, whole
 def read_safetensors(file: Bytes) -> dict[str, Any]:
     """The tensors by name, and the header's metadata under ``__metadata__``."""
     length = int.from_bytes(file.read(0, 8), "little")
-    if length > limits.MAX_HEADER_BYTES:
-        raise over_limit("the size of the header in bytes", limits.MAX_HEADER_BYTES)
+    limits.check("the size of the header in bytes", length, limits.MAX_HEADER_BYTES)
     header = parse_json(file.read(8, length), "the safetensors header")
     content: dict[str, Any] = {}
     if metadata := header.pop("__metadata__", None):
         content["__metadata__"] = metadata
-    if len(header) > limits.MAX_TENSORS:
-        raise over_limit("the number of tensors", limits.MAX_TENSORS)
+    limits.check("the number of tensors", len(header), limits.MAX_TENSORS)
 
     position = data_start = 8 + length
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ckpt_callbacks._checkpoints import limits
-from ckpt_callbacks._checkpoints.faults import FormatError, blaming, over_limit
+from ckpt_callbacks._checkpoints.faults import FormatError, blaming
 from ckpt_callbacks._checkpoints.files import Bytes
 
 Shape = tuple[int, ...]
@@ -36,7 +36,7 @@ class StoredTensor(ABC):
         self.dtype = dtype
         self.numel = math.prod(self.shape)
         if max((self.numel, *self.shape)) > limits.MAX_TENSOR_VALUES:
-            raise over_limit("the number of values in a tensor", limits.MAX_TENSOR_VALUES)
+            raise limits.over("the number of values in a tensor", limits.MAX_TENSOR_VALUES)
 
     def read(self, start: int, stop: int, out: Tensor | None = None) -> Tensor:
         """Values ``[start, stop)`` in row-major order, as a 1-D tensor. Thread-safe.
@@ -152,8 +152,7 @@ def row_major(shape: Shape) -> Shape:
 
 
 def whole_numbers(values: Sequence[int]) -> Shape:
-    if len(values) > limits.MAX_DIMENSIONS:
-        raise over_limit("the number of dimensions of a tensor", limits.MAX_DIMENSIONS)
+    limits.check("the number of dimensions of a tensor", len(values), limits.MAX_DIMENSIONS)
     if not all(type(value) is int and 0 <= value < 2**63 for value in values):
         raise FormatError("the file is damaged: a tensor has an impossible size or position")
     return tuple(values)

@@ -9,7 +9,7 @@ import torch
 from ckpt_callbacks._checkpoints import limits
 from ckpt_callbacks._checkpoints.archive import zip_members
 from ckpt_callbacks._checkpoints.dtypes import DTYPES
-from ckpt_callbacks._checkpoints.faults import FormatError, NotWeightsError, fault, over_limit
+from ckpt_callbacks._checkpoints.faults import FormatError, NotWeightsError, fault
 from ckpt_callbacks._checkpoints.files import Bytes, Window
 from ckpt_callbacks._checkpoints.tensors import SignedView, StridedTensor, Unreadable, whole_numbers
 from ckpt_callbacks._checkpoints.unpickle import Global, Instance, Unpickler, mapping
@@ -120,8 +120,7 @@ class _TorchUnpickler(Unpickler):
         if not isinstance(maker, Global) or maker.module.partition(".")[0] != "torch":
             return Instance(maker, arguments)
         self._tensors += maker.name.startswith("_rebuild_tensor")
-        if self._tensors > limits.MAX_TENSORS:
-            raise over_limit("the number of tensors", limits.MAX_TENSORS)
+        limits.check("the number of tensors", self._tensors, limits.MAX_TENSORS)
         if maker.name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
             return _tensor(arguments, arguments[0].dtype, arguments[6:7])
         if maker.name == "_rebuild_tensor_v3":

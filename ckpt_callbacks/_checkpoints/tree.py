@@ -8,7 +8,6 @@ from itertools import chain
 from typing import Any
 
 from ckpt_callbacks._checkpoints import limits
-from ckpt_callbacks._checkpoints.faults import over_limit
 from ckpt_callbacks._checkpoints.tensors import StoredTensor, Unreadable
 from ckpt_callbacks._checkpoints.unpickle import Global, Instance, attributes, mapping
 
@@ -33,12 +32,10 @@ class Branch:
         self.tensors += inside.tensors
         self.name_bytes += inside.name_bytes + inside.tensors * (len(name) + 1)
         self.depth = max(self.depth, inside.depth + 1)
-        if self.tensors > limits.MAX_TENSORS:
-            raise over_limit("the number of tensors", limits.MAX_TENSORS)
+        limits.check("the number of tensors", self.tensors, limits.MAX_TENSORS)
         if self.name_bytes > limits.MAX_HEADER_BYTES:
-            raise over_limit("the size of the tensors' names in bytes", limits.MAX_HEADER_BYTES)
-        if self.depth > limits.MAX_NESTING:
-            raise over_limit("the depth of nesting", limits.MAX_NESTING)
+            raise limits.over("the size of the tensors' names in bytes", limits.MAX_HEADER_BYTES)
+        limits.check("the depth of nesting", self.depth, limits.MAX_NESTING)
 
     def holds_optimizer(self) -> bool:
         branches = (child for child in self.children.values() if isinstance(child, Branch))
@@ -75,8 +72,7 @@ class _Pruner:
     def prune(self, value: Any, depth: int) -> Branch | None:
         if id(value) in self._seen:
             return self._seen[id(value)]
-        if depth > limits.MAX_NESTING:
-            raise over_limit("the depth of nesting", limits.MAX_NESTING)
+        limits.check("the depth of nesting", depth, limits.MAX_NESTING)
         self._seen[id(value)] = None  # What a container that holds itself finds there.
         branch = Branch()
         for position, (key, child) in enumerate(self._children(value)):
@@ -127,5 +123,4 @@ class _Pruner:
 
     def _count(self, items: int) -> None:
         self._items += items
-        if self._items > limits.MAX_ITEMS:
-            raise over_limit("the number of items", limits.MAX_ITEMS)
+        limits.check("the number of items", self._items, limits.MAX_ITEMS)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ckpt_callbacks._checkpoints import limits
-from ckpt_callbacks._checkpoints.faults import TRUNCATED, FormatError, over_limit
+from ckpt_callbacks._checkpoints.faults import TRUNCATED, FormatError
 
 # A longer string is no name: it is an array or a vocabulary, and is skipped unread.
 _LONGEST_STRING = 2**16
@@ -74,10 +74,10 @@ class Unpickler:
                     else:
                         raise FormatError("the file's pickle is damaged" if code else TRUNCATED)
                 if len(self._stack) + len(self._marks) > limits.MAX_PICKLE_STACK:
-                    raise over_limit("the depth of the pickle's stack", limits.MAX_PICKLE_STACK)
+                    raise limits.over("the depth of the pickle's stack", limits.MAX_PICKLE_STACK)
         finally:
             self._memo.clear()
-        raise over_limit("the number of pickle operations", most_operations)
+        raise limits.over("the number of pickle operations", most_operations)
 
     def _actions(self) -> dict[str, Callable[[], object]]:
         stack, memo, marked = self._stack, self._memo, self._marked
@@ -169,7 +169,7 @@ class Unpickler:
     def _kept(self, data: bytes) -> bytes:
         self._kept_bytes += len(data)
         if self._kept_bytes > limits.MAX_HEADER_BYTES:
-            raise over_limit("the size of the pickle's text in bytes", limits.MAX_HEADER_BYTES)
+            raise limits.over("the size of the pickle's text in bytes", limits.MAX_HEADER_BYTES)
         return data
 
     def _top(self, count: int) -> tuple[Any, ...]:

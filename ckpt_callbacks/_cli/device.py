@@ -11,27 +11,17 @@ from ckpt_callbacks._core.device import DeviceReport
 from ckpt_callbacks._outputs.device import side_by_side
 
 _LARGEST_REPORT_BYTES = 2**20
+_DEVICE = "cpu, cuda, cuda:1 or mps. By default the GPU, if any."
+_SIZE = "Side of the matrices. By default 4096, or 1024 on a CPU."
+_ITERATIONS = "Timed products per precision. By default up to 10."
+_AGAINST = "Another machine's --json output, to show side by side."
 
 
 def device(
-    device: Annotated[
-        str | None,
-        typer.Option(
-            "--device", metavar="NAME", help="cpu, cuda, cuda:1 or mps. By default the GPU, if any."
-        ),
-    ] = None,
-    size: Annotated[
-        int | None,
-        typer.Option(metavar="N", help="Side of the matrices. By default 4096, or 1024 on a CPU."),
-    ] = None,
-    iterations: Annotated[
-        int | None,
-        typer.Option(metavar="N", help="Timed products per precision. By default up to 10."),
-    ] = None,
-    against: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Another machine's --json output, to show side by side."),
-    ] = None,
+    device: Annotated[str | None, typer.Option("--device", metavar="NAME", help=_DEVICE)] = None,
+    size: Annotated[int | None, typer.Option(metavar="N", help=_SIZE)] = None,
+    iterations: Annotated[int | None, typer.Option(metavar="N", help=_ITERATIONS)] = None,
+    against: Annotated[Path | None, typer.Option(metavar="FILE", help=_AGAINST)] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Describe the device, and time BF16 against FP32."""

@@ -22,9 +22,6 @@ class _Zero(Shard):
         mapping = self.tensor._hp_mapping
         return torch.empty(0) if mapping is None else plain_values(mapping.get_hp_fragment())
 
-    def gradient(self) -> Tensor | None:
-        return None
-
 
 class _Partition(Shard):
     """DeepSpeed ZeRO 3, for a parameter that is frozen or that its optimizer was not given."""
@@ -63,9 +60,6 @@ class _Zero3(_Partition):
     def values(self) -> Tensor | None:
         masters = self.tensor._z3_optimizer.fp32_partitioned_groups_flat
         return self._unpadded(masters[self._sub_group], self._start)
-
-    def gradient(self) -> Tensor | None:
-        return None
 
 
 def engine_shard(tensor: Tensor) -> Shard | None:

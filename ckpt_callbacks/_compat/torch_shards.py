@@ -48,7 +48,7 @@ class Shard:
         return None if nn.parameter.is_lazy(self.tensor) else plain_values(self.tensor)
 
     def gradient(self) -> Tensor | None:
-        gradient: Tensor | None = self.tensor.grad
+        gradient: Tensor | None = None if self.under_engine else self.tensor.grad
         return gradient
 
 

@@ -59,7 +59,7 @@ def startup_check(
     """The quick check for a run. It times each device once per process, and never raises."""
     try:
         device = _indexed(device)
-        report = _with_timing(describe(device), _startup_timing(device))
+        report = _with_timing(describe(device), _attempt_once(device, _STARTUP_SECONDS))
     except Exception as error:  # Whatever a driver throws, training goes on.
         report = DeviceReport(
             device=str(device),
@@ -77,11 +77,6 @@ def startup_check(
     )
 
 
-@cache
-def _startup_timing(device: torch.device) -> Timing | str:
-    return _attempt(device, _STARTUP_SECONDS)
-
-
 def _attempt(
     device: torch.device, seconds: float, size: int | None = None, runs: int | None = None
 ) -> Timing | str:
@@ -92,6 +87,9 @@ def _attempt(
         return time_matmul(device, seconds, size, runs)
     except (RuntimeError, MemoryError) as error:
         return _first_line(error)
+
+
+_attempt_once = cache(_attempt)
 
 
 def _with_timing(report: DeviceReport, timing: Timing | str) -> DeviceReport:

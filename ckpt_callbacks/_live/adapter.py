@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-import torch
 from torch.optim import Optimizer
 
 from ckpt_callbacks._checkpoints.paths import as_text
@@ -18,7 +17,6 @@ from ckpt_callbacks._live.state import SavedState
 from ckpt_callbacks._outputs.report import Report
 
 Optimizers = Optimizer | Sequence[Optimizer] | Mapping[Any, Optimizer] | None
-AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def _wrong_import(module: str, place: str) -> NoReturn:
@@ -39,8 +37,7 @@ class NotForLightning:
     def setup(self, *args: Any, **kwargs: Any) -> NoReturn:
         _wrong_import("lightning", "Lightning's Trainer")
 
-    def __iter__(self) -> NoReturn:  # passed without a list around it
-        _wrong_import("lightning", "Lightning's Trainer")
+    __iter__ = setup  # passed without a list around it
 
 
 class NotForTransformers:

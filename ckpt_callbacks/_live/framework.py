@@ -11,6 +11,8 @@ from torch.utils.tensorboard import SummaryWriter
 from ckpt_callbacks._compat.patching import SaveHooks
 from ckpt_callbacks._outputs.loggers import Log
 
+AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
 
 class Logging(NamedTuple):
     """Where the framework's own output goes. Asked on the main rank only."""

@@ -121,7 +121,7 @@ class LearningTracker:
             self.learned_in_window.add(tensor.name)
 
     def _advance(self, tensor: TensorEvidence, new_steps: int) -> None:
-        movement, seen = tensor.readings[MovementReading], tensor.readings[GradientReading]
+        movement, seen = tensor.movement, tensor.readings[GradientReading]
         if not (new_steps or movement.moved):
             return
         before, own_steps = tensor.gradient, tensor.optimizer.new_steps

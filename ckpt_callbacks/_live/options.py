@@ -11,12 +11,7 @@ from typing import Any, Concatenate, Literal, ParamSpec, TypedDict
 
 from ckpt_callbacks._checkpoints.paths import as_text
 from ckpt_callbacks._compare.options import CompareOptions, Rules
-from ckpt_callbacks._core.arguments import (
-    checked_amount,
-    checked_choice,
-    checked_count,
-    checked_function,
-)
+from ckpt_callbacks._core import arguments
 from ckpt_callbacks._core.categories import CategorySpec
 from ckpt_callbacks._core.finding import FailOn, Override
 from ckpt_callbacks._core.model.patterns import PatternList
@@ -106,15 +101,17 @@ class MonitorOptions(CompareOptions):
             severity=severity,
             rules=rules,
         )
-        self.every_n_steps = checked_count("every_n_steps", every_n_steps)
-        self.fail_on: FailOn = checked_choice("fail_on", fail_on, FailOn)
-        self.patience_steps = checked_count("patience_steps", patience_steps)
-        self.source: WeightSource = checked_choice("source", source, WeightSource)
+        self.every_n_steps = arguments.checked_count("every_n_steps", every_n_steps)
+        self.fail_on: FailOn = arguments.checked_choice("fail_on", fail_on, FailOn)
+        self.patience_steps = arguments.checked_count("patience_steps", patience_steps)
+        self.source: WeightSource = arguments.checked_choice("source", source, WeightSource)
         self.checkpoint_dir = _folder("checkpoint_dir", checkpoint_dir)
         self.memory_budget = _bytes(memory_budget)
         self.log_dir = _folder("log_dir", log_dir)
         self.device_check = device_check
-        self.on_check = None if on_check is None else checked_function("on_check", on_check)
+        self.on_check = (
+            None if on_check is None else arguments.checked_function("on_check", on_check)
+        )
 
 
 def taking_options(
@@ -156,7 +153,7 @@ def _bytes(value: Any) -> float:
     if value is None:
         return math.inf
     if not isinstance(value, str):
-        return checked_amount("memory_budget", value)
+        return arguments.checked_amount("memory_budget", value)
     if not (match := _SIZE.fullmatch(value.strip().lower())):
         raise ValueError(f'memory_budget must be a size like "512MiB" or "2GB", not {value!r}')
     number, prefix, binary = match.groups()

@@ -9,12 +9,7 @@ import numpy as np
 from ckpt_callbacks._core.categories import Categories
 from ckpt_callbacks._core.check import ParameterState
 from ckpt_callbacks._core.figures import GroupFigures, TensorFigures, Totals
-from ckpt_callbacks._core.readings import (
-    DeltaReading,
-    GradientReading,
-    MemoryReading,
-    MovementReading,
-)
+from ckpt_callbacks._core.readings import DeltaReading, GradientReading, MemoryReading
 from ckpt_callbacks._core.text import counted
 from ckpt_callbacks._live.learning import LearningTracker
 from ckpt_callbacks._outputs.report import Report
@@ -32,7 +27,7 @@ def live_report(learning: LearningTracker, categories: Categories) -> Report:
     all_values: Counter[str] = Counter()
     trainable_values: Counter[str] = Counter()
     for name, tensor in run.tensors.items():
-        info, movement = tensor.info, tensor.readings[MovementReading]
+        info, movement = tensor.info, tensor.movement
         if info.is_buffer or (info.unregistered and not tensor.trainable):
             continue
         category = categories.of(name, info.kind)
@@ -87,7 +82,7 @@ def _state(tensor: TensorEvidence, is_learning: bool) -> ParameterState:
 
 def _limits(run: RunEvidence) -> Iterator[str]:
     """What this check could not see, or saw only in part."""
-    if count := sum(tensor.readings[MovementReading].estimated for tensor in run.trainable):
+    if count := sum(tensor.movement.estimated for tensor in run.trainable):
         ran_out = run.readings[MemoryReading].ran_out
         reason = "memory ran out" if ran_out else "memory_budget is spent"
         yield (

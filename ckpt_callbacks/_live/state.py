@@ -42,10 +42,9 @@ def read_state(stored: Mapping[str, Any]) -> SavedState | None:
 def read_state_file(folder: str) -> SavedState | None:
     try:
         return read_state(json.loads(Path(folder, _FILE).read_bytes()))
-    except FileNotFoundError:
-        return None  # saved without the monitor
     except (OSError, ValueError) as error:
-        _warn_unreadable(error)
+        if not isinstance(error, FileNotFoundError):  # saved without the monitor
+            _warn_unreadable(error)
         return None
 
 

@@ -32,7 +32,6 @@ EXPECTED_UPDATE = Rule(
     outranks=True,
 )
 
-
 _UPDATE_COPY = (
     "call the copy's update after each optimizer step, and check that it writes in place and that "
     "its decay is not 1. If it is updated rarely, raise patience_steps"

@@ -71,17 +71,21 @@ class TensorEvidence:
         return self.readings[OptimizerReading]
 
     @property
+    def movement(self) -> MovementReading:
+        return self.readings[MovementReading]
+
+    @property
     def expect_frozen(self) -> bool:
         return self.readings[FlagReading].expect_frozen
 
     @property
     def moved(self) -> bool:
-        return self.readings[MovementReading].moved
+        return self.movement.moved
 
     @property
     def checked(self) -> bool:
         """Whether its values can be read."""
-        return not self.readings[MovementReading].unread
+        return not self.movement.unread
 
     @property
     def resolution(self) -> float:

@@ -28,7 +28,6 @@ PRECISION_LOSS = Rule(
     off_when="When only norm weights are named and you accept that they stay where they are.",
 )
 
-
 # Weights with a spread of 0.02 in bfloat16 register Adam's steps of 2e-5 in 30% of their values.
 _FEW_VALUES = 1 / 3
 

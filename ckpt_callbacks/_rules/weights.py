@@ -45,7 +45,6 @@ RANK_DIVERGENCE = Rule(
     shows="wrong change",
 )
 
-
 _FIND_THE_NAN = (
     "lower the learning rate or clip the gradients, and check the inputs and the loss for NaN"
 )

@@ -4,8 +4,8 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 from ckpt_callbacks._core.text import collapse
 
@@ -17,8 +17,7 @@ _NUMBER = re.compile(r"[0-9]{1,9}")
 Segments = tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Layers:
+class Layers(NamedTuple):
     prefix: str  # what all the labels start with, left out of them
     labels: list[str]
     row_of: dict[str, int]

@@ -52,9 +52,6 @@ class Patterns:
     def __str__(self) -> str:
         return ", ".join(item if isinstance(item, str) else item.pattern for item in self.given)
 
-    def __repr__(self) -> str:
-        return f"Patterns({self.given!r})"
-
 
 def _as_list(value: Any, option: str) -> list[Pattern]:
     if value is None:

@@ -21,13 +21,8 @@ from ckpt_callbacks._core.model.roles import lora_pattern
 from ckpt_callbacks._core.model.tensors import TensorInfo
 
 _OWN_ATTRIBUTES = frozenset(vars(nn.Module()))
-_PARAMETER_TYPOS = (
-    "require_grad",
-    "required_grad",
-    "requires_grads",
-    "require_grads",
-    "requires_grad_",
-)
+_MISSPELLINGS = ("require_grad", "required_grad", "requires_grads", "require_grads")
+_PARAMETER_TYPOS = (*_MISSPELLINGS, "requires_grad_")
 _MODULE_TYPOS = ("requires_grad", *_PARAMETER_TYPOS)
 # Modules also keep vocabularies and data in lists, so the search for hidden layers is bounded.
 _MOST_ITEMS = 256

@@ -38,7 +38,7 @@ class Saves(StepListener):
 
     def start(self, framework: Framework) -> None:
         run, saving = self._run, framework.saving or Saving(None)
-        self._interval = SaveInterval(run.schedule.step)
+        self._interval = SaveInterval(run.schedule.step)  # a restored state has moved it
         run.counter.subscribe(self)
         run.at_end(self._close)
         if run.ranks.rank == 0:

@@ -12,15 +12,9 @@ from ckpt_callbacks._core.model.layers import find_layers
 from ckpt_callbacks._core.text import printable, shape
 from ckpt_callbacks._record.history import ABSENT, History, TensorState, tensor_states
 
-_CURVES = ("relative_update", "max_delta", "update_rate", "value_update_rate")
-_FIGURES = (
-    "relative_update",
-    "max_delta",
-    "mean_delta",
-    "value_update_rate",
-    "cosine",
-    "max_abs_after",
-)
+_SHARED = ("relative_update", "max_delta", "value_update_rate")
+_CURVES = (*_SHARED, "update_rate")
+_FIGURES = (*_SHARED, "mean_delta", "cosine", "max_abs_after")
 _MOST_CURVES = 12
 _MOST_PERIODS = 60
 

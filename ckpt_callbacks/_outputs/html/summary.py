@@ -1,8 +1,8 @@
 """The words at the top of a report, and its table of categories."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,14 +14,12 @@ from ckpt_callbacks._record.history import History, TensorState
 _MOST_RULES_NAMED = 3
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     level: str  # "error", "warning", "info" or "ok"
     title: str
 
 
-@dataclass(frozen=True)
-class CategoryRow:
+class CategoryRow(NamedTuple):
     name: str
     figures: GroupFigures
     states: Counter[int]

@@ -48,7 +48,6 @@ ADAPTER_UNTRAINED = Rule(
     off_when="When the file holds a spare adapter that is trained later; or `ignore` that one.",
 )
 
-
 DECAY_ONLY = Rule(
     name="decay-only",
     summary="Tensors only shrank in proportion between two checkpoints.",

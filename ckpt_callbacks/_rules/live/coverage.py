@@ -4,7 +4,7 @@ import textwrap
 from collections import defaultdict
 from typing import NamedTuple
 
-from ckpt_callbacks._core.readings import MovementReading, OutsiderReading, Unread
+from ckpt_callbacks._core.readings import OutsiderReading, Unread
 from ckpt_callbacks._core.text import counted
 from ckpt_callbacks._rules.evidence import RunEvidence, Tensors
 from ckpt_callbacks._rules.live.stepping import STALL_BATCHES
@@ -49,7 +49,7 @@ def unreadable(run: RunEvidence) -> Claims:
         # One check proves nothing: a snapshot that ran out of memory is taken again at the next.
         is_lasting = tensor.unread_checks > (0 if run.final else 1)
         if is_lasting and tensor.info.values and (tensor.trainable or tensor.expect_frozen):
-            by_reason[tensor.readings[MovementReading].unread].append(tensor)
+            by_reason[tensor.movement.unread].append(tensor)
     for reason, tensors in by_reason.items():
         what = f"[is|are] not watched, because {_WHY[reason]}"
         fix = f"check them with `ckpt-callbacks compare` on two saves. {_ACCEPT}"

@@ -69,7 +69,6 @@ UNREGISTERED_PARAMETER = Rule(
     cause=Cause.LEFT_OUT,
 )
 
-
 _UNHELD = "[gets|get] gradients, but no optimizer holds [it|them]"
 _REGISTER = {
     "container": "replace the plain list or dict with nn.ModuleList, nn.ModuleDict or "

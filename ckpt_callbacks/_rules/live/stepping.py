@@ -44,7 +44,6 @@ NEVER_STEPPED = Rule(
     off_when="When an optimizer starts late or optimizers alternate in long phases.",
 )
 
-
 ZERO_LR = Rule(
     name="zero-lr",
     summary="Every learning rate has been 0 for patience_steps steps.",

@@ -1,7 +1,5 @@
 """Rules on tensors, or whole runs, that stand still with no more specific cause."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from functools import partial
 

@@ -265,6 +265,11 @@ def test_a_monitor_with_rules_can_be_sent_to_a_spawned_process():
     )
 
 
+class Plain(Lit):
+    def __init__(self):  # Lightning 2.5 cannot write Lit's untyped defaults as YAML.
+        super().__init__()
+
+
 def test_a_lightning_config_names_them_by_import_path(monkeypatch, capsys):
     settings = {
         "rules": ["tests.extending.rules.always"],
@@ -277,7 +282,7 @@ def test_a_lightning_config_names_them_by_import_path(monkeypatch, capsys):
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        cli = LightningCLI(Lit, run=False, args={"trainer": trainer}, save_config_callback=None)
+        cli = LightningCLI(Plain, run=False, args={"trainer": trainer}, save_config_callback=None)
     cli.trainer.fit(cli.model, loader())
 
     assert found(cli.trainer.callbacks[0]) == [("always", "info", 2)]

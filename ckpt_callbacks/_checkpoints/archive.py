@@ -11,8 +11,8 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from ckpt_callbacks._checkpoints import limits
-from ckpt_callbacks._checkpoints.faults import TRUNCATED, FormatError
 from ckpt_callbacks._checkpoints.files import Bytes, Window
+from ckpt_callbacks._files.faults import TRUNCATED, FormatError
 
 ZIP_MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")

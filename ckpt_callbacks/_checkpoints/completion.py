@@ -7,11 +7,12 @@ waiting for a second.
 import re
 from contextlib import suppress
 
-from ckpt_callbacks._checkpoints import deepspeed, layout, paths
+from ckpt_callbacks._checkpoints import deepspeed, layout
 from ckpt_callbacks._checkpoints.checkpoint import TRAINER_STATE, Checkpoint
 from ckpt_callbacks._checkpoints.discovery import Saved
 from ckpt_callbacks._checkpoints.distributed import METADATA
 from ckpt_callbacks._errors import CheckpointError
+from ckpt_callbacks._files import paths
 
 # What the Trainer, Accelerate, torch.distributed.checkpoint and DeepSpeed write last.
 _WRITTEN_LAST = re.compile(rf"{TRAINER_STATE}|random_states_\d+\.pkl|{METADATA}|{deepspeed.LATEST}")

@@ -10,14 +10,14 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ckpt_callbacks._checkpoints import paths
-from ckpt_callbacks._checkpoints.faults import FormatError, blaming, fault
 from ckpt_callbacks._checkpoints.files import OpenFiles, read_text
 from ckpt_callbacks._checkpoints.formats import read_file
 from ckpt_callbacks._checkpoints.shards import open_listed
 from ckpt_callbacks._checkpoints.tensors import Raw, Shape, StoredTensor, whole_numbers
 from ckpt_callbacks._checkpoints.torch_file import as_shape
 from ckpt_callbacks._checkpoints.unpickle import mapping
+from ckpt_callbacks._files import paths
+from ckpt_callbacks._files.faults import FormatError, blaming, fault
 
 LATEST = "latest"
 _ZERO_3 = re.compile(r"zero_pp_rank_\d+_(?P<slice>mp_rank_\d+)_model_states\.pt")

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from ckpt_callbacks._checkpoints import layout, limits, naming, paths
-from ckpt_callbacks._checkpoints.paths import Entry
+from ckpt_callbacks._checkpoints import layout, limits, naming
 from ckpt_callbacks._checkpoints.steps import is_numbered, own_epoch, own_step
+from ckpt_callbacks._files import paths
+from ckpt_callbacks._files.paths import Entry
 
 _DIGITS = re.compile(r"(\d{1,18})")
 _PIPELINE_INDEX = "model_index.json"

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ckpt_callbacks._checkpoints import limits, paths
+from ckpt_callbacks._checkpoints import limits
 from ckpt_callbacks._checkpoints.dtypes import DTYPES
-from ckpt_callbacks._checkpoints.faults import FormatError, blaming
 from ckpt_callbacks._checkpoints.files import Bytes, OpenFiles, Window
 from ckpt_callbacks._checkpoints.formats import read_file
 from ckpt_callbacks._checkpoints.shards import open_listed
@@ -26,6 +25,8 @@ from ckpt_callbacks._checkpoints.tensors import (
 )
 from ckpt_callbacks._checkpoints.torch_file import as_shape
 from ckpt_callbacks._checkpoints.unpickle import Unpickler, attributes, mapping
+from ckpt_callbacks._files import paths
+from ckpt_callbacks._files.faults import FormatError, blaming
 
 METADATA = ".metadata"
 

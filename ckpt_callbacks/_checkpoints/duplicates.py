@@ -4,9 +4,9 @@ import hashlib
 
 import torch
 
-from ckpt_callbacks._checkpoints import paths
 from ckpt_callbacks._checkpoints.checkpoint import Checkpoint
 from ckpt_callbacks._checkpoints.discovery import Saved
+from ckpt_callbacks._files import paths
 
 
 class Taken:

@@ -10,9 +10,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from ckpt_callbacks._checkpoints import limits, paths
-from ckpt_callbacks._checkpoints.faults import TRUNCATED, DeletedError, FormatError, blaming, fault
+from ckpt_callbacks._checkpoints import limits
 from ckpt_callbacks._checkpoints.links import Link
+from ckpt_callbacks._files import paths
+from ckpt_callbacks._files.faults import TRUNCATED, DeletedError, FormatError, blaming, fault
 
 LFS_POINTER = b"version https://git-lfs"
 LFS_CAUSE = "this is a Git LFS pointer, not the file itself; run `git lfs pull`"

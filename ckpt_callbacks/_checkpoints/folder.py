@@ -7,12 +7,13 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from ckpt_callbacks._checkpoints import completion, layout, paths
+from ckpt_callbacks._checkpoints import completion, layout
 from ckpt_callbacks._checkpoints.checkpoint import Checkpoint, open_checkpoint
 from ckpt_callbacks._checkpoints.discovery import Saved, discover, in_order
 from ckpt_callbacks._checkpoints.duplicates import Taken, sample_of
-from ckpt_callbacks._checkpoints.faults import DeletedError, NotWeightsError, blaming
 from ckpt_callbacks._errors import CheckpointError
+from ckpt_callbacks._files import paths
+from ckpt_callbacks._files.faults import DeletedError, NotWeightsError, blaming
 
 # How long a save must stay unchanged before it is taken without a sign that it is finished,
 SETTLE_SECONDS = 3.0

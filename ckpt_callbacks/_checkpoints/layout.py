@@ -6,14 +6,15 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ckpt_callbacks._checkpoints import deepspeed, limits, naming, paths
+from ckpt_callbacks._checkpoints import deepspeed, limits, naming
 from ckpt_callbacks._checkpoints.distributed import METADATA, read_distributed
-from ckpt_callbacks._checkpoints.faults import fault
 from ckpt_callbacks._checkpoints.files import OpenFiles
 from ckpt_callbacks._checkpoints.formats import has_known_format, read_file
-from ckpt_callbacks._checkpoints.paths import Entry
 from ckpt_callbacks._checkpoints.shards import INDEX, SHARD, read_indexed, read_unindexed
 from ckpt_callbacks._checkpoints.steps import is_numbered
+from ckpt_callbacks._files import paths
+from ckpt_callbacks._files.faults import fault
+from ckpt_callbacks._files.paths import Entry
 
 Reader = Callable[[str, OpenFiles], Any]
 

@@ -1,6 +1,6 @@
 """What a file may declare. Each limit is far above real use, and docs/formats.md lists them."""
 
-from ckpt_callbacks._checkpoints.faults import FormatError
+from ckpt_callbacks._files.faults import FormatError
 
 # A safetensors header, a JSON file, a zip's directory, or all the names in a pickle.
 MAX_HEADER_BYTES = 100_000_000

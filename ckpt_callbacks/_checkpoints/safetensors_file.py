@@ -7,9 +7,9 @@ from typing import Any
 
 from ckpt_callbacks._checkpoints import limits
 from ckpt_callbacks._checkpoints.dtypes import DTYPES
-from ckpt_callbacks._checkpoints.faults import TRUNCATED, FormatError
 from ckpt_callbacks._checkpoints.files import Bytes, parse_json
 from ckpt_callbacks._checkpoints.tensors import StridedTensor, Unreadable, whole_numbers
+from ckpt_callbacks._files.faults import TRUNCATED, FormatError
 
 
 def read_safetensors(file: Bytes) -> dict[str, Any]:

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from ckpt_callbacks._checkpoints import paths
-from ckpt_callbacks._checkpoints.faults import FormatError, blaming, fault, some
 from ckpt_callbacks._checkpoints.files import File, OpenFiles, parse_json, read_text
 from ckpt_callbacks._checkpoints.formats import read_file
 from ckpt_callbacks._checkpoints.unpickle import mapping
 from ckpt_callbacks._errors import CheckpointError
+from ckpt_callbacks._files import paths
+from ckpt_callbacks._files.faults import FormatError, blaming, fault, some
 
 INDEX = re.compile(r"(?P<stem>.+?)\.(safetensors|bin|pt)\.index(?P<variant>\.\w+)?\.json", re.I)
 SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<total>\d{5,6})(?P<suffix>\..+)")

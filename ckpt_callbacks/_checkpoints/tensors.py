@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ckpt_callbacks._checkpoints import limits
-from ckpt_callbacks._checkpoints.faults import FormatError, blaming
 from ckpt_callbacks._checkpoints.files import Bytes
+from ckpt_callbacks._files.faults import FormatError, blaming
 
 Shape = tuple[int, ...]
 Raw = NDArray[Any]  # Values as opaque items of the right width: numpy lacks bfloat16 and float8.

@@ -9,10 +9,10 @@ import torch
 from ckpt_callbacks._checkpoints import limits
 from ckpt_callbacks._checkpoints.archive import zip_members
 from ckpt_callbacks._checkpoints.dtypes import DTYPES
-from ckpt_callbacks._checkpoints.faults import FormatError, NotWeightsError, fault
 from ckpt_callbacks._checkpoints.files import Bytes, Window
 from ckpt_callbacks._checkpoints.tensors import SignedView, StridedTensor, Unreadable, whole_numbers
 from ckpt_callbacks._checkpoints.unpickle import Global, Instance, Unpickler, mapping
+from ckpt_callbacks._files.faults import FormatError, NotWeightsError, fault
 
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 

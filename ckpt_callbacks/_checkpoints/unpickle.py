@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ckpt_callbacks._checkpoints import limits
-from ckpt_callbacks._checkpoints.faults import TRUNCATED, FormatError
+from ckpt_callbacks._files.faults import TRUNCATED, FormatError
 
 # A longer string is no name: it is an array or a vocabulary, and is skipped unread.
 _LONGEST_STRING = 2**16

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from ckpt_callbacks._checkpoints import Checkpoint, StoredTensor, open_checkpoint
-from ckpt_callbacks._checkpoints.faults import blaming, fault
 from ckpt_callbacks._checkpoints.models import UnknownKeyError, choose_model
 from ckpt_callbacks._checkpoints.tensors import Raw
 from ckpt_callbacks._compare.streaming import AnyTensor, read
 from ckpt_callbacks._compat.torch_modules import locate
 from ckpt_callbacks._core.model.names import plain_names
 from ckpt_callbacks._diff.pieces import why_unreadable
+from ckpt_callbacks._files.faults import blaming, fault
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | nn.Module
 

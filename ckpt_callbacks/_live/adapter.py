@@ -5,10 +5,10 @@ from typing import Any, NoReturn
 
 from torch.optim import Optimizer
 
-from ckpt_callbacks._checkpoints.paths import as_text
 from ckpt_callbacks._compat.optimizers import innermost
 from ckpt_callbacks._core.device import DeviceReport
 from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._files.paths import as_text
 from ckpt_callbacks._live.framework import Framework
 from ckpt_callbacks._live.monitor import Monitor
 from ckpt_callbacks._live.options import Folder, MonitorOptions, taking_options

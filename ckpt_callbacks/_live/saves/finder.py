@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ckpt_callbacks._checkpoints import Checkpoint, open_checkpoint, paths
-from ckpt_callbacks._checkpoints.faults import concerns
+from ckpt_callbacks._checkpoints import Checkpoint, open_checkpoint
 from ckpt_callbacks._checkpoints.folder import Arrivals
 from ckpt_callbacks._errors import CheckpointError
+from ckpt_callbacks._files import paths
+from ckpt_callbacks._files.faults import concerns
 
 # A custom writer may never put anything at the announced path.
 _MOST_AWAITED = 4

@@ -7,7 +7,6 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from ckpt_callbacks._checkpoints import paths
 from ckpt_callbacks._checkpoints.layout import is_weights_name
 from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._core.model.roles import is_running_statistic
@@ -15,6 +14,7 @@ from ckpt_callbacks._core.model.tensors import names_under
 from ckpt_callbacks._diff.measure import fingerprint
 from ckpt_callbacks._diff.scalars import largest_magnitudes, to_floats
 from ckpt_callbacks._errors import CheckpointError
+from ckpt_callbacks._files import paths
 from ckpt_callbacks._live.run import Run
 from ckpt_callbacks._rules.engine import Engine
 from ckpt_callbacks._rules.weights import NON_FINITE, WeightsAtSave, naming_good_save

@@ -7,8 +7,8 @@ from math import prod
 from typing import NamedTuple
 
 from ckpt_callbacks._checkpoints import Checkpoint, StoredTensor
-from ckpt_callbacks._checkpoints.paths import segments
 from ckpt_callbacks._core.model.names import as_saved
+from ckpt_callbacks._files.paths import segments
 from ckpt_callbacks._live.model.walk import TensorEntry
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from ckpt_callbacks._checkpoints.layout import is_weights_name
 from ckpt_callbacks._checkpoints.links import can_link
-from ckpt_callbacks._checkpoints.paths import as_text
 from ckpt_callbacks._compat.patching import SaveHooks
 from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._files.paths import as_text
 from ckpt_callbacks._live.framework import Framework, Saving
 from ckpt_callbacks._live.run import Run
 from ckpt_callbacks._live.saves.guard import NanGuard, SaveInterval

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ckpt_callbacks._checkpoints import Checkpoint, StoredTensor, open_checkpoint
-from ckpt_callbacks._checkpoints.faults import NotWeightsError
-from ckpt_callbacks._checkpoints.paths import is_remote, segments
 from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._errors import CheckpointError
+from ckpt_callbacks._files.faults import NotWeightsError
+from ckpt_callbacks._files.paths import is_remote, segments
 from ckpt_callbacks._live.model.index import ModelIndex
 from ckpt_callbacks._live.model.walk import TensorEntry
 from ckpt_callbacks._live.saves.finder import Arrival, SavePoint

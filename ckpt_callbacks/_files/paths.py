@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from ckpt_callbacks._checkpoints.faults import describe, fault
+from ckpt_callbacks._files.faults import describe, fault
 
 _URL = re.compile(r"([a-z][a-z0-9+.-]+)(::.*)?://", re.IGNORECASE)
 _REMOTE_TIMES = ("LastModified", "last_modified", "mtime", "updated", "created")

@@ -1,0 +1,1 @@
+"""Local paths and URLs, and errors that name the file. No torch."""

@@ -12,7 +12,7 @@ from ckpt_callbacks._checkpoints.files import OpenFiles
 from ckpt_callbacks._checkpoints.formats import has_known_format, read_file
 from ckpt_callbacks._checkpoints.shards import INDEX, SHARD, read_indexed, read_unindexed
 from ckpt_callbacks._checkpoints.steps import is_numbered
-from ckpt_callbacks._files import paths
+from ckpt_callbacks._files import RECORD_PREFIX, paths
 from ckpt_callbacks._files.faults import fault
 from ckpt_callbacks._files.paths import Entry
 
@@ -85,7 +85,8 @@ def subfolders(entries: dict[str, Entry]) -> list[Entry]:
     return [
         entry
         for name, entry in entries.items()
-        if entry.is_folder and not is_hidden(name) and name not in _OTHER_FOLDERS
+        if entry.is_folder
+        and not (is_hidden(name) or name in _OTHER_FOLDERS or name.startswith(RECORD_PREFIX))
     ]
 
 

@@ -20,7 +20,7 @@ def flag(panel: str, metavar: str | None, text: str, *names: str, **settings: An
 
 
 _KEY = "Which model to read from a checkpoint that holds several, such as ema."
-_SPEC = "A preset (kind, modules, framepack), or NAME=PATTERN,PATTERN once for each category."
+_SPEC = "A preset (kind, layers, modules, framepack), or NAME=PATTERN,PATTERN for each category."
 _THRESHOLD = "A value has changed when it moved by more than this."
 _SEVERITY = "Set a rule to error, warning, info or off. Repeatable."
 _Texts = list[str] | None

@@ -44,8 +44,8 @@ def compare(
         before: The earlier weights: a path or URL of a checkpoint, a state dict or a module.
         after: The later weights, in any of those forms.
         threshold: A value has changed when it moved by more than this.
-        categories: ``"modules"``, ``"framepack"`` or a mapping of category to patterns.
-            By default tensors are grouped by the kind of their layer.
+        categories: ``"layers"``, ``"modules"``, ``"framepack"`` or a mapping of category to
+            patterns. By default tensors are grouped by the kind of their layer.
         ignore: Patterns of tensors to leave out.
         expect_update: Patterns under each of which something must have learned.
         expect_frozen: Patterns of tensors that must not have changed.
@@ -174,8 +174,8 @@ def describe(
 ) -> dict[str, TensorFigures]:
     kinds = kinds_of({name: later.shape for name, (_, later) in pairs.items()}, owners)
     return {
-        name: TensorFigures.of(rows[name], *pairs[name], categories.of(name, kind), kind)
-        for name, kind in kinds.items()
+        name: TensorFigures.of(rows[name], *pairs[name], category, kinds[name])
+        for name, category in categories.assign(kinds).items()
     }
 
 

@@ -4,10 +4,11 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 
 from ckpt_callbacks._core.model.kinds import KINDS
+from ckpt_callbacks._core.model.layers import find_layers
 from ckpt_callbacks._core.model.patterns import PatternList, Patterns
 
 CategorySpec = str | Mapping[str, PatternList] | None
-PRESETS = ("kind", "modules", "framepack")
+PRESETS = ("kind", "layers", "modules", "framepack")
 _FRAMEPACK = {
     "moe": "moe|gate|expert|processor",
     "camera": "cam_encoder|projector|camera",
@@ -23,6 +24,7 @@ class Categories:
     def __init__(self, spec: CategorySpec) -> None:
         self.given, self._spec = spec, _checked(spec)
         self._matched: dict[str, str] = {}
+        self._layers: list[str] = []
         self.critical: tuple[str, ...] = _FRAMEPACK_CRITICAL if self._spec == "framepack" else ()
         if self._spec == "framepack":
             self._patterns = {
@@ -32,13 +34,21 @@ class Categories:
         else:
             self._patterns = {} if isinstance(self._spec, str) else self._spec
 
+    def assign(self, kinds: Mapping[str, str]) -> dict[str, str]:
+        """The category of each of a model's tensors, which are given as name -> kind."""
+        if self._spec == "layers" and not kinds.keys() <= self._matched.keys():
+            layers = find_layers(kinds)
+            self._layers = [_not_all(label) for label in layers.labels]
+            for name, row in layers.row_of.items():
+                self._matched.setdefault(name, self._layers[row])  # a curve keeps its tag
+        return {name: self.of(name, kind) for name, kind in kinds.items()}
+
     def of(self, name: str, kind: str) -> str:
         if self._spec == "kind":
             return kind
         if self._spec == "modules":
             top, dot, _ = name.partition(".")
-            # "all" stands for the whole model in tags.
-            return "other" if not (top and dot) else "all_" if top == "all" else top
+            return _not_all(top if dot else "")
         if name not in self._matched:  # a live run asks again at every check
             matching = (key for key, group in self._patterns.items() if group.matches(name))
             self._matched[name] = next(matching, "other")
@@ -51,9 +61,14 @@ class Categories:
     def order(self, found: Iterable[str]) -> list[str]:
         """Each category once, as declared or else as found, with ``other`` last."""
         present = dict.fromkeys(found)
-        declared = KINDS if self._spec == "kind" else self._patterns
+        declared = KINDS if self._spec == "kind" else self._layers or self._patterns
         ordered = dict.fromkeys([*(key for key in declared if key in present), *present])
         return sorted(ordered, key=lambda category: category == "other")
+
+
+def _not_all(name: str) -> str:
+    """In tags, "all" stands for the whole model."""
+    return "all_" if name == "all" else name or "other"
 
 
 def _checked(spec: object) -> str | dict[str, Patterns]:

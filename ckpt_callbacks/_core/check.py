@@ -15,6 +15,10 @@ _Check = TypeVar("_Check", bound="Check")
 class ParameterState(NamedTuple):
     """What a live run knows of a parameter, beyond how far it moved."""
 
+    shape: tuple[int, ...]
+    dtype: str
+    kind: str
+    category: str
     trainable: bool = False
     in_optimizer: bool | None = None
     learning_rate: float | None = None

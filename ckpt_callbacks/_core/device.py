@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, dataclass, field, fields
-from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from dataclasses import dataclass, field
+from typing import Literal
 
 from ckpt_callbacks._core.dictlike import DictLike
 from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._core.parsing import parsed
 from ckpt_callbacks._core.text import counted, printable
 
 Support = Literal["native", "emulated", "missing", "unknown"]
@@ -55,8 +54,7 @@ class DeviceReport(DictLike):
         """The reverse of ``to_dict()``. Raises ValueError for anything else."""
         if isinstance(data, Mapping) and data.get("schema", _SCHEMA) != _SCHEMA:
             raise ValueError(f"its schema is {data['schema']!r}, and this version reads {_SCHEMA}")
-        report: DeviceReport = _parsed(data, cls, "the top level")
-        return report
+        return parsed(data, cls)
 
     @property
     def device_type(self) -> str:
@@ -129,28 +127,3 @@ def _timing_text(milliseconds: float | None, tflops: float | None) -> str | None
         return None
     rate = f"{tflops:.1f} TFLOPS" if tflops >= 1 else f"{tflops * 1000:.1f} GFLOPS"
     return f"{milliseconds:,.3f} ms ({rate})"
-
-
-def _parsed(value: Any, hint: Any, key: str) -> Any:
-    """Check a value from JSON against a field's annotation."""
-    origin, arguments = get_origin(hint), get_args(hint)
-    if origin in (Union, UnionType):
-        return None if value is None else _parsed(value, arguments[0], key)
-    if origin is list and isinstance(value, list):
-        return [_parsed(item, arguments[0], key) for item in value]
-    if hint in (DeviceReport, Finding) and isinstance(value, Mapping):
-        for spec in fields(hint):
-            if spec.name not in value and spec.default is spec.default_factory is MISSING:
-                raise ValueError(f"{key} has no {spec.name!r}")
-        hints = get_type_hints(hint)
-        known = [spec.name for spec in fields(hint) if spec.name in value]
-        return hint(**{name: _parsed(value[name], hints[name], repr(name)) for name in known})
-    if origin is Literal and value in arguments:
-        return value
-    if hint in (str, bool) and isinstance(value, hint):
-        return value
-    # Tools that rewrite JSON turn 2.0 into 2, and the reverse.
-    is_number = type(value) in (int, float) and 0 <= value <= sys.maxsize
-    if hint in (int, float) and is_number and hint(value) == value:
-        return hint(value)
-    raise ValueError(f"{key} cannot be {value!r:.40}")

@@ -101,6 +101,30 @@ def listing(folder: str) -> dict[str, Entry]:
     return {entry.name: entry for entry in sorted(entries, key=lambda entry: entry.path)}
 
 
+def absolute(path: str) -> str:
+    return path if is_remote(path) else os.path.abspath(path)  # noqa: PTH100
+
+
+def read_bytes(path: str) -> bytes:
+    if not is_remote(path):
+        return Path(path).read_bytes()
+    with remote(path) as (filesystem, inner):
+        return bytes(filesystem.cat_file(inner))
+
+
+def write_bytes(path: str, content: bytes) -> None:
+    """A reader finds the old file or the new one, never a part of either."""
+    if is_remote(path):
+        with remote(path) as (filesystem, inner):
+            filesystem.makedirs(inner.rpartition("/")[0], exist_ok=True)
+            filesystem.pipe_file(inner, content)
+    else:
+        partial = Path(f"{path}.partial")
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(content)
+        partial.replace(path)
+
+
 def local_entry(path: str, status: os.stat_result) -> Entry:
     # Not ctime: deleting or renaming a file changes that, and leaves its bytes alone.
     version = (status.st_ino, status.st_mtime_ns)

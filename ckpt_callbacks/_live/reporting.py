@@ -15,8 +15,6 @@ from ckpt_callbacks._live.learning import LearningTracker
 from ckpt_callbacks._outputs.report import Report
 from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence
 
-_FROZEN = ParameterState()
-
 
 def live_report(learning: LearningTracker, categories: Categories) -> Report:
     """Figures cover trainable tensors, so that a frozen base does not drown its adapters."""
@@ -26,11 +24,10 @@ def live_report(learning: LearningTracker, categories: Categories) -> Report:
     members: dict[str, dict[str, Totals]] = defaultdict(dict)
     all_values: Counter[str] = Counter()
     trainable_values: Counter[str] = Counter()
-    for name, tensor in run.tensors.items():
+    kinds = {n: t.info.kind for n, t in run.tensors.items() if t.info.is_weight(t.trainable)}
+    for name, category in categories.assign(kinds).items():
+        tensor = run.tensors[name]
         info, movement = tensor.info, tensor.movement
-        if info.is_buffer or (info.unregistered and not tensor.trainable):
-            continue
-        category = categories.of(name, info.kind)
         all_values[category] += info.values
         trainable_values[category] += info.values if tensor.trainable else 0
         if movement.measured and not movement.unread:
@@ -39,7 +36,7 @@ def live_report(learning: LearningTracker, categories: Categories) -> Report:
             exact = not movement.estimated
             tensors[name] = TensorFigures.of(totals, info, info, category, info.kind, exact)
         is_learning = name in learned and name in tensors and tensors[name].changed
-        parameters[name] = _state(tensor, is_learning) if tensor.trainable else _FROZEN
+        parameters[name] = _state(tensor, category, is_learning)
 
     def group(category: str, trainable: int, total: int) -> GroupFigures:
         rows = members[category]
@@ -73,11 +70,16 @@ def live_report(learning: LearningTracker, categories: Categories) -> Report:
     )
 
 
-def _state(tensor: TensorEvidence, is_learning: bool) -> ParameterState:
+def _state(tensor: TensorEvidence, category: str, is_learning: bool) -> ParameterState:
+    facts = tensor.info.shape, tensor.info.dtype, tensor.info.kind, category
+    if not tensor.trainable:
+        return ParameterState(*facts)
     optimizer, unseen = tensor.optimizer, tensor.gradient in (Gradient.UNSURE, Gradient.NOT_CHECKED)
     gradient = None if unseen else tensor.gradient.name.lower()
     rate = optimizer.rate if optimizer.rate_is_known else None
-    return ParameterState(True, optimizer.held, rate, gradient, is_learning, tensor.idle_steps)
+    return ParameterState(
+        *facts, True, optimizer.held, rate, gradient, is_learning, tensor.idle_steps
+    )
 
 
 def _limits(run: RunEvidence) -> Iterator[str]:

@@ -58,13 +58,16 @@ def _tensors(run: Run) -> list[tuple[TensorInfo, bool]]:
 def greeting(run: Run, device: DeviceCheck | None, folder: str | None) -> str:
     options, tensors = run.options, _tensors(run)
     ignored = names_under(options.ignore, [info for info, _ in tensors])
-    tensors = [(info, trains) for info, trains in tensors if info.name not in ignored]
+    tensors = [
+        (i, trains) for i, trains in tensors if i.name not in ignored and i.is_weight(trains)
+    ]
     trainable = [info for info, trains in tensors if trains]
-    frozen = [i for i, trains in tensors if not (trains or i.is_buffer or i.unregistered)]
+    frozen = [info for info, trains in tensors if not trains]
     categories, steps = options.categories, counted(options.every_n_steps, "step")
     schedule = f"checks the first steps, then every {steps}"
     if options.source == "checkpoints":
         schedule = f"compares saved checkpoints at least {steps} apart"
+    categories.assign({info.name: info.kind for info, _ in tensors})
     total = sum(info.values for info in (*trainable, *frozen))
     rows = {
         "trainable": _described(trainable, total, categories),

@@ -21,6 +21,12 @@ class Layers(NamedTuple):
     prefix: str  # what all the labels start with, left out of them
     labels: list[str]
     row_of: dict[str, int]
+    depth_of: dict[str, int]  # how many of a name's segments name its layer
+
+    def part_of(self, name: str) -> str:
+        """What a tensor is within its layer, alike in every layer: ``self_attn.v_proj``."""
+        inside = _module(name)[self.depth_of[name] :] or name.split(".")[-1:]
+        return ".".join("*" if _NUMBER.fullmatch(segment) else segment for segment in inside)
 
 
 def find_layers(kinds: Mapping[str, str]) -> Layers:
@@ -39,6 +45,7 @@ def find_layers(kinds: Mapping[str, str]) -> Layers:
         prefix=".".join(layers[0][:shared]) if layers else "",
         labels=[_label([".".join(layer[shared:]) for layer in row]) for row in rows],
         row_of={name: row_of[layer_of[name]] for name in kinds},
+        depth_of={name: len(layer_of[name]) for name in kinds},
     )
 
 

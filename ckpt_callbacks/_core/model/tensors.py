@@ -23,6 +23,10 @@ class TensorInfo:
     bypassed: bool = False  # under a layer whose parent reads the weight and never calls it
     misspelling: str = ""  # an assignment that was meant to freeze it
 
+    def is_weight(self, trainable: bool) -> bool:
+        """Whether reports list it. A plain tensor on a module counts only if it trains."""
+        return not self.is_buffer and (trainable or not self.unregistered)
+
 
 def names_under(patterns: Patterns, infos: Collection[TensorInfo]) -> set[str]:
     """The tensors that patterns match. Aliases count for a pattern that matches nothing else."""

@@ -8,6 +8,7 @@ from rich.text import Text
 from ckpt_callbacks._core.check import Check
 from ckpt_callbacks._core.figures import GroupFigures, TensorFigures, is_reshaped
 from ckpt_callbacks._core.finding import Finding
+from ckpt_callbacks._core.model.layers import find_layers
 from ckpt_callbacks._core.model.patterns import Patterns
 from ckpt_callbacks._core.model.roles import is_statistic
 from ckpt_callbacks._core.text import counted, printable, shape
@@ -112,17 +113,33 @@ def _categories(report: Check, full: bool) -> list[Text]:
     for tensor in report.tensors.values():
         members[tensor.category].append(tensor)
     is_live = report.summary.learning_fraction is not None
-    shown = list(report.categories.items())[: None if full else _MOST_CATEGORIES]
+    shown = list(report.categories.items())
+    if len(shown) > _MOST_CATEGORIES and not (full or _is_by_layer(report)):
+        del shown[_MOST_CATEGORIES:]
     rows = [
         cells for name, group in shown for cells in _category(name, group, members[name], is_live)
     ]
     if not rows:
         return []
-    header = ["category", "changed", "unchanged", "rate", *["learning"] * is_live, "values"]
+    header = [
+        "category",
+        "changed",
+        "unchanged",
+        "rate",
+        *["learning"] * is_live,
+        "values",
+        "relative",
+    ]
     lines = table([*header, "max delta", "mean delta"], rows, "<" + ">" * (len(header) - 1) + "<<")
     if hidden := len(report.categories) - len(shown):
         lines.append(Text(f"  ... and {hidden:,} more", "dim"))
     return [heading("Categories", "(deltas range over the changed tensors)"), *lines]
+
+
+def _is_by_layer(report: Check) -> bool:
+    """Then the one row that matters may be any, and there are never too many."""
+    kinds = {name: each.kind for name, each in (report.parameters or report.tensors).items()}
+    return report.categories.keys() <= set(find_layers(kinds).labels)
 
 
 def _category(
@@ -138,6 +155,7 @@ def _category(
         Text(percent(group.update_rate) if group.tensors else "frozen", style),
         *[percent(group.learning_fraction)] * is_live,
         _marked(percent(group.value_update_rate), group.exact),
+        _marked(number(group.relative_update), group.exact),
     ]
     # Without a threshold, an unchanged tensor's deltas are all 0.
     if not any(tensor.max_delta for tensor in still):
@@ -175,14 +193,15 @@ def _ranking(title: str, items: Sequence[Named], aside: str) -> list[Text]:
         [
             _marked(number(tensor.max_delta), tensor.exact),
             number(tensor.mean_delta),
+            number(tensor.relative_update),
             percent(tensor.value_update_rate),
             shape(tensor.shape),
             _name(name, tensor),
         ]
         for name, tensor in items
     ]
-    header = ["max delta", "mean delta", "values", "shape", "tensor"]
-    return [heading(title, f"({aside})"), *table(header, rows, ">>><<")]
+    header = ["max delta", "mean delta", "relative", "values", "shape", "tensor"]
+    return [heading(title, f"({aside})"), *table(header, rows, ">>>><<")]
 
 
 def _lora_layers(ranked: Sequence[Named], full: bool) -> list[Text]:

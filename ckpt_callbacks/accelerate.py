@@ -100,8 +100,8 @@ class ParamUpdateMonitor(LoopAdapter):
         may_step = self._gradient_state.sync_gradients
         return BatchOutcome.UNKNOWN if may_step else BatchOutcome.ACCUMULATED
 
-    def _loggers(self, accelerator: Accelerator) -> list[tuple[str, Log]]:
-        return [(tracker.name, partial(self._log, tracker)) for tracker in accelerator.trackers]
+    def _loggers(self, accelerator: Accelerator) -> list[tuple[object, Log]]:
+        return [(tracker, partial(self._log, tracker)) for tracker in accelerator.trackers]
 
     def _log(self, tracker: Any, scalars: dict[str, float], step: int) -> None:
         if tracker.name != "wandb":

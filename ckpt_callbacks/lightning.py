@@ -156,7 +156,7 @@ def _framework(trainer: Any, module: Any, number: int) -> Framework:
             managed=any(is_a(callback, "BaseFinetuning") for callback in trainer.callbacks),
         ),
         logging=Logging(
-            loggers=lambda: [(type(logger).__name__, partial(_log, logger)) for logger in loggers],
+            loggers=lambda: [(logger, partial(_log, logger)) for logger in loggers],
             writer=lambda: boards[0].experiment if boards else None,
             nickname=f"monitor-{number}" if number > 1 else "",
             output_dir=None if trainer.fast_dev_run else str(trainer.default_root_dir),

@@ -1,16 +1,23 @@
 """``ParamUpdateMonitor`` for the Hugging Face ``Trainer``."""
 
 import weakref
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ckpt_callbacks._compat.instances import is_a
-from ckpt_callbacks._compat.transformers import ModelSaveHooks, calling_trainer, ending_on_error
+from ckpt_callbacks._compat.transformers import (
+    ModelSaveHooks,
+    calling_trainer,
+    ending_on_error,
+    loaded_checkpoint,
+)
 from ckpt_callbacks._errors import missing_extra
 from ckpt_callbacks._live.adapter import Adapter, NotForLightning, listed_optimizers
 from ckpt_callbacks._live.framework import AUTOCAST_DTYPES, Framework, Logging, Saving
 from ckpt_callbacks._live.run import Run
+from ckpt_callbacks._live.state import read_state_file
 from ckpt_callbacks._live.steps.counter import BatchOutcome
 
 try:
@@ -42,7 +49,9 @@ class ParamUpdateMonitor(Adapter, NotForLightning, TrainerCallback):
             framework = _framework(
                 trainer, args, state, control, kwargs["model"], kwargs["optimizer"]
             )
-            run = weakref.ref(self._start(framework).run)
+            saved = read_state_file(_resumed_from(args, state)) if state.global_step else None
+            saved = saved and replace(saved, step=state.global_step)
+            run = weakref.ref(self._start(framework, saved).run)
             if trainer:  # a sweep keeps the monitor of a failed trial, and drops its Trainer
                 weakref.finalize(trainer, _end, run).atexit = False
 
@@ -56,7 +65,10 @@ class ParamUpdateMonitor(Adapter, NotForLightning, TrainerCallback):
         if self._monitor is None:
             return
         saves = self._monitor.saves
-        saves.announce(saves.under_way or _checkpoint_folder(args, state))
+        folder = saves.under_way or _checkpoint_folder(args, state)
+        if args.should_save and Path(str(folder)).is_dir():
+            saves.store_state(folder)
+        saves.announce(folder)
         with ending_on_error([saves]):
             saves.collect()  # at once: save_total_limit may delete it before the end
             if control.should_training_stop:
@@ -93,19 +105,23 @@ def _framework(
         models={"": model},
         optimizers=listed_optimizers(optimizer),
         logging=Logging(
-            loggers=lambda: [(type(each).__name__, partial(log, each)) for each in integrations],
+            loggers=lambda: [(each, partial(log, each)) for each in integrations],
             writer=lambda: writer,
             output_dir=str(args.output_dir),
         ),
         saving=Saving(
             ModelSaveHooks.of(trainer) if trainer else None,
             project_dir=str(args.output_dir),
-            resumed_from=_checkpoint_folder(args, state) if state.global_step else None,
+            resumed_from=_resumed_from(args, state) if state.global_step else None,
         ),
         first_step=state.global_step,
         progress=lambda: state.global_step / state.max_steps if state.max_steps > 0 else None,
         autocast_dtype=AUTOCAST_DTYPES.get("bf16" if args.bf16 else "fp16" if args.fp16 else ""),
     )
+
+
+def _resumed_from(args: Any, state: Any) -> str:
+    return loaded_checkpoint() or _checkpoint_folder(args, state)
 
 
 def _checkpoint_folder(args: Any, state: Any) -> str:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ckpt_callbacks import __version__
-from ckpt_callbacks._cli import compare, console, history, inspect, watch
+from ckpt_callbacks._cli import compare, console, history, inspect, report, watch
 from ckpt_callbacks._cli.device import device
 from ckpt_callbacks._cli.rules import rules
 
@@ -23,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (compare.compare, history.history, watch.watch, inspect.inspect):
+for command in (report.report, compare.compare, history.history, watch.watch, inspect.inspect):
     app.command(epilog=f"{_PATTERNS}\n\n{_STATUSES}")(command)
 app.command()(device)
 app.command()(rules)

@@ -7,11 +7,13 @@ import typer
 
 from ckpt_callbacks._cli import console
 from ckpt_callbacks._cli import options as flags
-from ckpt_callbacks._cli.curves import Curves
+from ckpt_callbacks._cli.log_folder import LogFolder
+from ckpt_callbacks._core.model.patterns import Patterns
 from ckpt_callbacks._errors import CheckpointError
 from ckpt_callbacks._outputs.html.page import history_html
 from ckpt_callbacks._outputs.report import Report
 from ckpt_callbacks._outputs.terminal.history import history_lines
+from ckpt_callbacks._record.history import History
 
 
 def history(
@@ -31,19 +33,27 @@ def history(
 ) -> None:
     """Compare every checkpoint of a run with the one before, in step order."""
     with console.refusing_bad_input():
-        reports, errors = _compare_all(folder, flags.compare_options(context))
+        options = flags.compare_options(context)
+        reports, errors = _compare_all(folder, options)
+    run = History.of(reports, errors, Patterns(expect_frozen))
 
     def show() -> None:
         if as_json:
             content = {"reports": [report.to_dict() for report in reports], "errors": errors}
             console.show_json({"schema": 1, "folder": folder, **content})
         else:
-            console.show(history_lines(folder, reports, skipped=len(errors)))
+            console.show(history_lines(run, folder))
+
+    def log(log_dir: str) -> None:
+        logs = LogFolder(log_dir, options)
+        for report in reports:
+            logs.add(report)
+        logs.close(errors)
 
     is_whole = console.write_each(
         show,
-        None if html is None else lambda: console.save_page(html, history_html(reports, errors)),
-        None if log_dir is None else lambda: Curves(log_dir).add(*reports),
+        None if html is None else lambda: console.save_page(html, history_html(run)),
+        None if log_dir is None else lambda: log(log_dir),
     )
     status = console.exit_status((f for report in reports for f in report.findings), fail_on.value)
     raise typer.Exit(status if is_whole and not errors else console.BAD_INPUT)

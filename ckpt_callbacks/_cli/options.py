@@ -38,9 +38,7 @@ Everything = Annotated[bool, flag(_OUTPUT, None, "List every tensor.", "--all")]
 Top = Annotated[int, flag(_OUTPUT, "N", "List the N tensors that moved most.", min=0)]
 Show = Annotated[_Texts, flag(_OUTPUT, "PATTERN", "Give detail for these tensors. Repeatable.")]
 Html = Annotated[Path | None, flag(_OUTPUT, "FILE", "Also write an HTML report.")]
-LogDir = Annotated[
-    str | None, flag(_OUTPUT, "DIR", "Also write the curves there, for TensorBoard.")
-]
+LogDir = Annotated[str | None, flag(_OUTPUT, "DIR", "Also write the curves and the record there.")]
 RunFolder = Annotated[
     str, typer.Argument(metavar="DIR", help="The run's folder of checkpoints, or its URL.")
 ]
@@ -52,11 +50,13 @@ def compare_options(context: typer.Context) -> dict[str, Any]:
     options: dict[str, Any] = {"threshold": flags.get("threshold", 0.0), "key": flags["key"]}
     for name in ("ignore", "expect_update", "expect_frozen"):
         options[name] = flags.get(name)
-    options["severity"] = dict(
-        _pair(text, "--severity RULE=LEVEL") for text in flags["severity"] or ()
-    )
+    options["severity"] = severities(flags["severity"])
     options["categories"] = _categories(flags["categories"])
     return options
+
+
+def severities(texts: list[str] | None) -> dict[str, str]:
+    return dict(_pair(text, "--severity RULE=LEVEL") for text in texts or ())
 
 
 def _categories(specs: list[str] | None) -> str | dict[str, list[str]] | None:

@@ -16,7 +16,7 @@ import typer
 
 from ckpt_callbacks._cli import console
 from ckpt_callbacks._cli import options as flags
-from ckpt_callbacks._cli.curves import Curves
+from ckpt_callbacks._cli.log_folder import LogFolder
 from ckpt_callbacks._core.text import counted
 from ckpt_callbacks._errors import CheckpointError, Failsafe
 from ckpt_callbacks._outputs.report import Report
@@ -61,12 +61,11 @@ def watch(
 ) -> None:
     """Compare each checkpoint with the one before as it arrives, until Ctrl-C."""
     status = compared = 0
-    inbox = None
+    inbox = logs = None
+    board, screen = Failsafe(f"{log_dir}", _warn), Failsafe("standard output", _warn)
     with console.refusing_bad_input(), _until_interrupted():
         options = flags.compare_options(context)
-
-        curves, log = None if log_dir is None else Curves(log_dir), WatchLog(folder)
-        board, screen = Failsafe(f"{log_dir}", _warn), Failsafe("standard output", _warn)
+        logs, log = None if log_dir is None else LogFolder(log_dir, options), WatchLog(folder)
 
         def show(report: Report) -> bool:
             if as_json:
@@ -78,15 +77,18 @@ def watch(
             for report in reports:
                 compared += 1
                 status |= console.exit_status(report.findings, fail_on.value)
-                if curves is not None:
+                if logs is not None:
                     with board.writing():
-                        curves.add(report)
+                        logs.add(report)
                     with screen.writing():
                         show(report)
                 elif not show(report):  # nobody is left to tell
                     break
                 if status and stop_on_finding:
                     break
+    if logs is not None and inbox is not None:
+        with board.writing():
+            logs.close(inbox.skipped)
     console.tell(f"Stopped after {counted(compared, 'comparison')}.")
     raise typer.Exit(console.BAD_INPUT if inbox and inbox.skipped and not compared else status)
 
@@ -146,7 +148,7 @@ class Inbox:
         if Path(folder).is_file():
             raise ValueError(f"{folder} is a file; watch takes the folder that checkpoints go to")
         self._arrivals = Arrivals(folder, key=key, rest_seconds=_REST_SECONDS)
-        self.folder, self._interval, self.skipped = folder, interval, 0
+        self.folder, self._interval, self.skipped = folder, interval, list[str]()
         self._waiting: deque[Checkpoint] = deque()
         self._next_look = -math.inf
 
@@ -169,7 +171,7 @@ class Inbox:
 
     def skip(self, error: CheckpointError) -> None:
         console.tell(f"Skipped: {error}")
-        self.skipped += 1
+        self.skipped.append(str(error))
 
     def close(self) -> None:
         while self._waiting:

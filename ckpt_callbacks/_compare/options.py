@@ -38,5 +38,20 @@ class CompareOptions:
             raise TypeError(f"key takes text, not {type(key).__name__}")
         self.key = key
 
+    def described(self) -> dict[str, Any]:
+        """As plain values, for a run's record."""
+        given = self.categories.given
+        if isinstance(given, Mapping):
+            given = {name: Patterns(patterns).texts() for name, patterns in given.items()}
+        return {
+            "threshold": self.threshold,
+            "categories": given,
+            "ignore": self.ignore.texts(),
+            "expect_update": self.expect_update.texts(),
+            "expect_frozen": self.expect_frozen.texts(),
+            "severity": dict(self.severity),
+            "rules": [rule.name for rule in self.rules],
+        }
+
     def kept(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if not self.ignore.matches(name)]

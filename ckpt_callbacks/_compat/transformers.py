@@ -1,7 +1,8 @@
 """The transformers Trainer."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -46,7 +47,18 @@ def ending_on_error(listeners: Sequence[SaveListener]) -> Iterator[None]:
 
 def calling_trainer() -> Any:
     """The Trainer whose event is being handled. Events do not carry it."""
+    return next((each["self"] for each in _trainer_locals()), None)
+
+
+def loaded_checkpoint() -> str | None:
+    """The folder that the calling Trainer has resumed from, which it keeps nowhere."""
+    given = (each.get("resume_from_checkpoint") for each in _trainer_locals())
+    return next((str(path) for path in given if isinstance(path, str | os.PathLike)), None)
+
+
+def _trainer_locals() -> Iterator[Mapping[str, Any]]:
     frame = inspect.currentframe()
-    while frame is not None and not is_a(frame.f_locals.get("self"), "Trainer"):
+    while frame is not None:
+        if is_a(frame.f_locals.get("self"), "Trainer"):
+            yield frame.f_locals
         frame = frame.f_back
-    return frame and frame.f_locals["self"]

@@ -1,11 +1,13 @@
 """Findings, and their levels."""
 
 import textwrap
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from ckpt_callbacks._core.dictlike import DictLike
+from ckpt_callbacks._core.text import counted
 
 Severity = Literal["error", "warning", "info"]
 Override = Literal["error", "warning", "info", "off"]
@@ -42,6 +44,14 @@ def _wrapped(line: str) -> list[str]:
     if line.startswith(" "):
         return [line]
     return textwrap.wrap(line, 96, break_long_words=False, break_on_hyphens=False)
+
+
+def levels_counted(findings: Iterable[Finding]) -> str:
+    """``1 error and 2 warnings``."""
+    counts = Counter(finding.severity for finding in findings)
+    return " and ".join(
+        counted(counts[each], each) for each in ("error", "warning") if counts[each]
+    )
 
 
 def apply_severity(findings: Iterable[Finding], severity: Mapping[str, Override]) -> list[Finding]:

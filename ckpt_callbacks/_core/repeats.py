@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ckpt_callbacks._core.check import Check
 from ckpt_callbacks._core.finding import LEVELS, Finding, Severity
 
 _ANY_NAME, _NO_NAME = "", "."
@@ -51,11 +50,11 @@ class Episode:
         return not (apart and finding.reaches("warning"))
 
 
-def episodes_of(reports: Sequence[Check]) -> list[Episode]:
-    """In order of appearance. Several findings of one rule in one report stay apart."""
+def episodes_of(by_check: Sequence[Sequence[Finding]]) -> list[Episode]:
+    """In order of appearance. Several findings of one rule in one check stay apart."""
     episodes: list[Episode] = []
-    for index, report in enumerate(reports):
-        for finding in report.findings:
+    for index, findings in enumerate(by_check):
+        for finding in findings:
             earlier = (e for e in episodes if e.seen_in[-1] < index and e.is_repeated_by(finding))
             if (episode := next(earlier, None)) is None:
                 episodes.append(episode := Episode(finding, finding))

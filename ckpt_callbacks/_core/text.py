@@ -18,14 +18,15 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
-def collapse(names: Iterable[str]) -> list[str]:
+def collapse(names: Iterable[str], *, words: bool = True) -> list[str]:
     """Fold names that differ in one segment: ``blocks.{0-11}.attn.lora_{A,B}.weight``.
 
-    Expanding the braces gives back exactly the names that went in.
+    Expanding the braces gives back exactly the names that went in. Without ``words``,
+    only numbers are folded.
     """
     rows = [tuple(name.split(".")) for name in dict.fromkeys(names)]
     depth = max(map(len, rows), default=0)
-    for numeric in (True, False):
+    for numeric in (True, False) if words else (True,):
         for position in reversed(range(depth)):
             rows = _fold(rows, position, numeric)
     return [".".join(row) for row in rows]

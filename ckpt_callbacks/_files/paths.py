@@ -105,6 +105,12 @@ def absolute(path: str) -> str:
     return path if is_remote(path) else os.path.abspath(path)  # noqa: PTH100
 
 
+def is_same(path: str, other: str) -> bool:
+    if is_remote(path) or is_remote(other):
+        return path.rstrip("/") == other.rstrip("/")
+    return os.path.realpath(path) == os.path.realpath(other)
+
+
 def read_bytes(path: str) -> bytes:
     if not is_remote(path):
         return Path(path).read_bytes()

@@ -70,6 +70,11 @@ class Adapter:
         """The result of the start-up check, or None when it has not run."""
         return self._results.device_report
 
+    @property
+    def record(self) -> str | None:
+        """The path of the run's record. None before the run, and on any rank but the main one."""
+        return self._results.record
+
     def check_save(self, path: Folder) -> None:
         """Check that a checkpoint just saved holds what has learned, during the run or after it."""
         if self._monitor is None:

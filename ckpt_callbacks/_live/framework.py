@@ -1,6 +1,6 @@
 """What an adapter tells the monitor about its framework."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.utils.tensorboard import SummaryWriter
 
 from ckpt_callbacks._compat.patching import SaveHooks
-from ckpt_callbacks._outputs.loggers import Log
+from ckpt_callbacks._outputs.loggers import Loggers
 
 AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -17,7 +17,7 @@ AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 class Logging(NamedTuple):
     """Where the framework's own output goes. Asked on the main rank only."""
 
-    loggers: Callable[[], Iterable[tuple[str, Log]]] = tuple  # its TensorBoard writer included
+    loggers: Loggers = tuple  # its TensorBoard writer included
     writer: Callable[[], SummaryWriter | None] = lambda: None
     promised_dir: str | None = None  # where a writer that the user has yet to start will write
     nickname: str = ""  # tells this monitor's curves from those of another in the same run

@@ -113,6 +113,18 @@ class MonitorOptions(CompareOptions):
             None if on_check is None else arguments.checked_function("on_check", on_check)
         )
 
+    def described(self) -> dict[str, Any]:
+        # No folders: a URL may hold a password.
+        own = (
+            "every_n_steps",
+            "fail_on",
+            "patience_steps",
+            "source",
+            "memory_budget",
+            "device_check",
+        )
+        return {name: getattr(self, name) for name in own} | super().described()
+
 
 def taking_options(
     make: Callable[_Arguments, MonitorOptions],

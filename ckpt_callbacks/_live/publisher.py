@@ -1,6 +1,9 @@
 """Keep a run's results, and pass them on: to the sinks, the console, warnings and the error."""
 
+import atexit
 import sys
+import time
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -11,9 +14,13 @@ from ckpt_callbacks._errors import Failsafe, ParamUpdateError, warn
 from ckpt_callbacks._live.framework import Logging
 from ckpt_callbacks._live.options import MonitorOptions
 from ckpt_callbacks._live.sinks import open_sinks
+from ckpt_callbacks._live.state import SavedState
 from ckpt_callbacks._live.steps.schedule import Schedule
+from ckpt_callbacks._outputs.record import RecordSink
 from ckpt_callbacks._outputs.report import Report
 from ckpt_callbacks._outputs.sinks import Sink
+from ckpt_callbacks._outputs.terminal.verdict import closing_lines
+from ckpt_callbacks._record.storage import Attempt, Ending
 from ckpt_callbacks._rules.engine import Engine
 from ckpt_callbacks._rules.live.coverage import MonitorFault
 
@@ -25,6 +32,7 @@ class Results:
     findings: list[Finding] = field(default_factory=list)
     report: Report | None = None
     device_report: DeviceReport | None = None
+    record: str | None = None
 
 
 class Publisher:
@@ -37,18 +45,52 @@ class Publisher:
         self._is_main, self._console = is_main, Failsafe("the console")
         self._sinks: dict[Sink, Failsafe] = {}
         self._notes: set[str] = set()
+        self._restored = 0
+        self._raised_at: int | None = None
         self.results = Results()
+        attempt = Attempt(
+            source=options.source,
+            started=time.time(),
+            first_step=schedule.step,
+            options=options.described(),
+        )
+        self.record = RecordSink(
+            attempt, options.expect_frozen, lambda: schedule.step > schedule.first_step
+        )
 
     def open(self, logging: Logging) -> str | None:
         """Returns the folder of the TensorBoard events, if this rank writes any."""
         if not self._is_main:
             return None
-        sinks, folder = open_sinks(logging, self._options, self.note)
+        sinks, folder = open_sinks(logging, self._options, self.note, self.record)
         self._sinks = {sink: Failsafe(sink.name) for sink in sinks}
+        self.results.record = self.record.path
+        _UNCLOSED.add(self)
         return folder
 
-    def close(self) -> None:
-        self._sinks = {}
+    def close(self, ending: Ending) -> None:
+        """The record stays open, for findings on the saves that follow a run."""
+        _UNCLOSED.discard(self)
+        record, sinks = self.record, self._sinks
+        self._sinks = {record: sinks[record]} if sinks else {}
+        if not sinks or not (record.has_begun or self.has_news):
+            self.results.record = None
+            return record.open(lambda: None, None)
+        ending = "stopped" if self._raised_at == self._schedule.step else ending
+        try:
+            self._write(lambda _: record.end(ending))
+        finally:
+            verdict = record.verdict()
+            self.say(closing_lines(verdict, self.results.record))
+        # An interrupted run must not wait for a server, and may be ending inside a finalizer.
+        for sink, failsafe in sinks.items() if ending != "interrupted" else ():
+            with failsafe.writing():
+                sink.write_verdict(verdict, self._schedule.plotted_step)
+
+    @property
+    def has_news(self) -> bool:
+        """Whether this process has found anything, as against what a checkpoint held."""
+        return len(self.results.findings) > self._restored
 
     def say(self, text: str) -> None:
         if self._is_main:
@@ -67,9 +109,14 @@ class Publisher:
         if self._is_main:
             warn(text)
 
-    def restore(self, findings: list[Finding]) -> None:
-        known, kept = self.results.findings, self._engine.restore(findings, self._options.fail_on)
-        known[:0] = [finding for finding in kept if finding not in known]
+    def restore(self, state: SavedState) -> None:
+        known, kept = (
+            self.results.findings,
+            self._engine.restore(state.findings, self._options.fail_on),
+        )
+        kept = [finding for finding in kept if finding not in known]
+        known[:0], self._restored = kept, self._restored + len(kept)
+        self.record.resume(state.step, state.record)
 
     def keep_device(self, report: DeviceReport) -> None:
         self.results.device_report = report
@@ -100,6 +147,8 @@ class Publisher:
             self.note(note)
         if check and (logged or fatal):
             self.log(check, step)
+        elif self._sinks:
+            self._write(lambda _: self._preview(check), [self.record])
         if logged or findings:
             self._write(lambda sink: sink.write_findings(results.findings, step))
         self._engine.warn_of_failures(self.warn)
@@ -107,6 +156,7 @@ class Publisher:
             if finding.reaches("warning") and finding not in fatal:
                 self.warn(str(finding))
         if fatal:
+            self._raised_at = self._schedule.step
             raise ParamUpdateError(fatal)
 
     def switched_off(self, fault: str) -> None:
@@ -122,7 +172,25 @@ class Publisher:
             results.report = replace(check, findings=list(results.findings))
         return findings
 
-    def _write(self, write: Callable[[Sink], None]) -> None:
-        for sink, failsafe in self._sinks.items():
-            with failsafe.writing():
+    def _preview(self, check: Report | None) -> None:
+        """An early check stands in the record until the logged one covers its steps."""
+        if check is not None:
+            self.record.add(replace(check, findings=self.results.findings))
+        self.record.flush()
+
+    def _write(self, write: Callable[[Sink], None], only: Sequence[Sink] = ()) -> None:
+        for sink in only or self._sinks:
+            with self._sinks[sink].writing():
                 write(sink)
+        self.results.record = self.record.path
+
+
+_UNCLOSED: weakref.WeakSet[Publisher] = weakref.WeakSet()
+
+
+@atexit.register
+def _say_last_words() -> None:
+    """For a loop that never calls close(), or a Trainer that an exception ended."""
+    for publisher in [each for each in _UNCLOSED if each.record.has_begun]:
+        # Standard output may be a program's result, which has been given by now.
+        print(closing_lines(publisher.record.verdict(), publisher.record.path), file=sys.stderr)

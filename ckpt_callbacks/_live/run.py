@@ -48,7 +48,8 @@ class Run:
     def state(self) -> SavedState:
         evidence = self.learning.evidence
         has_learned = self.options.source != "memory" or evidence.has_learned or evidence.resumed
-        return SavedState(self.schedule.step, has_learned, list(self.publisher.results.findings))
+        findings, record = list(self.publisher.results.findings), self.publisher.record.bookmark
+        return SavedState(self.schedule.step, has_learned, findings, record=record)
 
     def restore(self, state: SavedState | None) -> None:
         """Carry on from a checkpoint. Without its state, all that is known is that it had begun."""
@@ -56,7 +57,7 @@ class Run:
         self.schedule.restart(state.step)
         self.learning.restart(state.step, resumed=state.has_learned)
         self.counter.expect_loading()
-        self.publisher.restore(state.findings)
+        self.publisher.restore(state)
 
     def finish(self) -> None:
         """The last check has begun. Saves that follow are still verified."""
@@ -70,9 +71,14 @@ class Run:
         self.ranks.leave()
         if self.is_active:
             self.is_active, callbacks, self._at_end = False, self._at_end, []
-            for callback in (*callbacks, self.publisher.close, self.index.release):
+            for callback in (*callbacks, self.index.release, self._close_outputs):
                 with suppress(Exception):
                     callback()
+
+    def _close_outputs(self) -> None:
+        self.publisher.close(
+            "switched off" if self.is_broken else "finished" if self.is_finished else "interrupted"
+        )
 
     @contextmanager
     def guarded(self) -> Iterator[None]:

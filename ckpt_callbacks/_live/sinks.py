@@ -13,12 +13,13 @@ from ckpt_callbacks._live.framework import Logging
 from ckpt_callbacks._live.options import MonitorOptions
 from ckpt_callbacks._outputs.events import EventFile
 from ckpt_callbacks._outputs.loggers import LoggerSink
+from ckpt_callbacks._outputs.record import RecordSink
 from ckpt_callbacks._outputs.sinks import CallbackSink, Sink
 from ckpt_callbacks._outputs.tensorboard import TensorBoardSink
 
 
 def open_sinks(
-    logging: Logging, options: MonitorOptions, note: Callable[[str], None]
+    logging: Logging, options: MonitorOptions, note: Callable[[str], None], record: RecordSink
 ) -> tuple[list[Sink], str | None]:
     """The sinks, and the folder of the events."""
     connect, folder = cache(partial(_writer, logging, options.log_dir)), None
@@ -28,15 +29,19 @@ def open_sinks(
             note(f"no tracker has been started, so the curves go to {writer.get_logdir()}")
         return writer
 
+    def find_folder() -> str | None:
+        return str(writer.get_logdir()) if (writer := connect()) else None
+
     board = TensorBoardSink(connect)
     with Failsafe(board.name).writing():
         if logging.promised_dir and not (options.log_dir or logging.writer()):
             board, folder = TensorBoardSink(connect_late), logging.promised_dir
-        elif writer := connect():
-            folder = str(writer.get_logdir())
+            record.open(find_folder, None)
+        elif folder := find_folder():
+            record.open(partial(str, folder), folder)
     # The loggers come before the board, which flushes the writer that it may share with them.
-    sinks = [LoggerSink(logging.loggers, logging.nickname), board, CallbackSink(options.on_check)]
-    return sinks, folder
+    loggers = LoggerSink(logging.loggers, logging.nickname)
+    return [record, loggers, board, CallbackSink(options.on_check)], folder
 
 
 def _writer(logging: Logging, wanted: str | None) -> SummaryWriter | EventFile | None:

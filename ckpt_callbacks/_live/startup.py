@@ -8,7 +8,7 @@ import torch
 from ckpt_callbacks._core.categories import Categories
 from ckpt_callbacks._core.device import DeviceReport
 from ckpt_callbacks._core.model.tensors import TensorInfo, names_under
-from ckpt_callbacks._core.text import counted, printable
+from ckpt_callbacks._core.text import collapse, counted, printable
 from ckpt_callbacks._device.check import startup_check
 from ckpt_callbacks._live.probes.forward import ForwardHooks
 from ckpt_callbacks._live.run import Run
@@ -55,23 +55,28 @@ def _tensors(run: Run) -> list[tuple[TensorInfo, bool]]:
     return shared or [(e.info, e.shard.tensor.requires_grad) for e in run.index.entries.values()]
 
 
-def greeting(run: Run, device: DeviceCheck | None, folder: str | None) -> str:
-    options, tensors = run.options, _tensors(run)
-    ignored = names_under(options.ignore, [info for info, _ in tensors])
+def watched(run: Run) -> dict[str, str]:
+    """What is trainable and what is frozen, in a line each."""
+    tensors, categories = _tensors(run), run.options.categories
+    ignored = names_under(run.options.ignore, [info for info, _ in tensors])
     tensors = [
         (i, trains) for i, trains in tensors if i.name not in ignored and i.is_weight(trains)
     ]
-    trainable = [info for info, trains in tensors if trains]
-    frozen = [info for info, trains in tensors if not trains]
-    categories, steps = options.categories, counted(options.every_n_steps, "step")
-    schedule = f"checks the first steps, then every {steps}"
-    if options.source == "checkpoints":
-        schedule = f"compares saved checkpoints at least {steps} apart"
     categories.assign({info.name: info.kind for info, _ in tensors})
-    total = sum(info.values for info in (*trainable, *frozen))
+    total = sum(info.values for info, _ in tensors)
+    return {
+        "trainable": _described([info for info, trains in tensors if trains], total, categories),
+        "frozen": _described([info for info, trains in tensors if not trains], total, categories),
+    }
+
+
+def greeting(run: Run, device: DeviceCheck | None, folder: str | None) -> str:
+    steps = counted(run.options.every_n_steps, "step")
+    schedule = f"checks the first steps, then every {steps}"
+    if run.options.source == "checkpoints":
+        schedule = f"compares saved checkpoints at least {steps} apart"
     rows = {
-        "trainable": _described(trainable, total, categories),
-        "frozen": _described(frozen, total, categories),
+        **run.publisher.record.attempt.watched,
         "device": device_line(device.report) if device else None,
         "ranks": device.odd_ranks if device else None,
         "curves": folder and f"tensorboard --logdir {shlex.quote(folder)}",
@@ -84,7 +89,8 @@ def _described(infos: Sequence[TensorInfo], total: int, categories: Categories) 
     if not infos:
         return "nothing"
     values = sum(info.values for info in infos)
-    names = categories.order({categories.of(info.name, info.kind) for info in infos})
+    found = dict.fromkeys(categories.of(info.name, info.kind) for info in infos)
+    names = collapse(categories.order(found), words=False)
     shown = ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
     share = f" ({100 * values / total:.3g}%)" if total else ""
     return f"{counted(len(infos), 'tensor')}, {counted(values, 'value')}{share}: {shown}"

@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import KeysView, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
@@ -12,7 +12,7 @@ from ckpt_callbacks._core.finding import Finding, Severity
 from ckpt_callbacks._errors import Failsafe, ParamUpdateWarning
 
 VERSION = 1
-# For Accelerate, whose register_for_checkpointing() would make load_state() fail for a checkpoint
+# For Accelerate and the Trainer, whose own ways to store state fail or complain for a checkpoint
 # saved without the monitor, and for one loaded without it.
 _FILE = "param_update_monitor.json"
 
@@ -23,6 +23,11 @@ class SavedState(DictLike):
     has_learned: bool = False
     findings: list[Finding] = field(default_factory=list)
     version: int = VERSION
+    record: str | None = None  # the file of this attempt in the run's record
+
+    def keys(self) -> KeysView[str]:
+        # torch.distributed.checkpoint refuses to load a key that an older checkpoint lacks.
+        return {key: None for key in super().keys() if key != "record" or self.record}.keys()
 
 
 def read_state(stored: Mapping[str, Any]) -> SavedState | None:
@@ -33,7 +38,8 @@ def read_state(stored: Mapping[str, Any]) -> SavedState | None:
         findings = [Finding(**finding) for finding in stored["findings"]]
         if unknown := [f.severity for f in findings if f.severity not in get_args(Severity)]:
             raise ValueError(f"it has a finding of the level {unknown[0]!r}")
-        return SavedState(int(stored["step"]), bool(stored["has_learned"]), findings)
+        record = str(stored["record"]) if stored.get("record") else None
+        return SavedState(int(stored["step"]), bool(stored["has_learned"]), findings, record=record)
     except (KeyError, TypeError, ValueError) as error:
         _warn_unreadable(error)
         return None

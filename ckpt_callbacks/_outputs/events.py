@@ -36,6 +36,9 @@ class EventFile:
     def add_text(self, tag: str, text: str, step: int) -> None:
         self._add(summary.text(tag, text), step)
 
+    def add_image(self, tag: str, image: Any, step: int, dataformats: str) -> None:
+        self._add(summary.image(tag, image, dataformats=dataformats), step)
+
     def add_custom_scalars(self, layout: dict[str, Any]) -> None:
         self._add(summary.custom_scalars(layout), 0)
 

@@ -8,6 +8,7 @@ from ckpt_callbacks._core.check import Check, read_only
 from ckpt_callbacks._core.device import DeviceReport
 from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._errors import warn
+from ckpt_callbacks._record.verdict import Verdict
 
 
 class Sink:
@@ -23,6 +24,9 @@ class Sink:
 
     def write_findings(self, so_far: Sequence[Finding], step: int) -> None:
         """After each of the above, and whenever there are new findings."""
+
+    def write_verdict(self, verdict: Verdict, step: int) -> None:
+        """Once, unless an exception of the user's ends the run."""
 
 
 class CallbackSink(Sink):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING
@@ -12,12 +13,15 @@ from typing import TYPE_CHECKING
 from ckpt_callbacks._core.check import Check
 from ckpt_callbacks._core.device import DeviceReport
 from ckpt_callbacks._core.figures import TensorFigures
-from ckpt_callbacks._core.finding import Finding, apply_severity
-from ckpt_callbacks._core.text import counted, listed
+from ckpt_callbacks._core.finding import Finding, apply_severity, levels_counted
+from ckpt_callbacks._core.text import counted, listed, printable
 from ckpt_callbacks._outputs.device import device_markdown, device_scalars
 from ckpt_callbacks._outputs.events import EventFile
 from ckpt_callbacks._outputs.markdown import code, code_block, table
+from ckpt_callbacks._outputs.picture import verdict_picture
 from ckpt_callbacks._outputs.sinks import Sink
+from ckpt_callbacks._outputs.terminal.verdict import closing_lines
+from ckpt_callbacks._record.verdict import Verdict
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -40,6 +44,9 @@ _LIVE_FIGURES = ("learning_fraction", "trainable_fraction")
 # ours neither replaces the user's layout nor is replaced by it.
 _LAYOUT_RUN = "dashboard"
 _TENSORS_SHOWN = 10
+_CHARTED = ("relative_update", "max_delta")
+# The landing tab sorts by tag, capitals first.
+_VERDICT = "Verdict"
 
 
 def report_scalars(report: Check) -> dict[str, float]:
@@ -61,6 +68,14 @@ def report_scalars(report: Check) -> dict[str, float]:
     return scalars | {_chartable(tag): value for tag, value in scalars.items()}
 
 
+def finding_counts(findings: Sequence[Finding]) -> dict[str, float]:
+    counts = Counter(finding.severity for finding in findings)
+    return {
+        f"{_VERDICT}/errors": float(counts["error"]),
+        f"{_VERDICT}/warnings": float(counts["warning"]),
+    }
+
+
 class TensorBoardSink(Sink):
     """Texts and the layout, and scalars too unless the writer is a logger's, which has them."""
 
@@ -69,7 +84,7 @@ class TensorBoardSink(Sink):
     def __init__(self, connect: Callable[[], SummaryWriter | EventFile | None]) -> None:
         self._connect = cache(connect)  # when there is first something to write
         self._always_frozen: dict[str, bool] = {}  # by category
-        self._findings_text = ""
+        self._findings_text, self._counts = "", finding_counts([])
 
     def write_device(self, report: DeviceReport, step: int, note: str | None) -> None:
         parts = [*([code_block(note)] if note else []), device_markdown(report)]
@@ -77,14 +92,35 @@ class TensorBoardSink(Sink):
 
     def write_check(self, check: Check, step: int) -> None:
         if writer := self._connect():
-            self._write(report_scalars(check), "tensors", _tensors_markdown(check), step)
+            self._counts = finding_counts(check.findings)
+            self._write(
+                report_scalars(check) | self._counts, "tensors", _tensors_markdown(check), step
+            )
             self._lay_out(check, writer.get_logdir())
 
     def write_findings(self, so_far: Sequence[Finding], step: int) -> None:
         # TensorBoard shows a sample of a tag's texts that includes the last, so each holds all.
         if (text := _findings_markdown(so_far)) != self._findings_text:
-            self._write({}, "findings", text, step)
+            counts, self._counts = self._counts, finding_counts(so_far)
+            self._draw(so_far, "inconclusive", "No findings so far", [], step)
+            self._write({} if counts == self._counts else self._counts, "findings", text, step)
             self._findings_text = text
+
+    def write_verdict(self, verdict: Verdict, step: int) -> None:
+        title = "OK" if verdict.level == "ok" else "Inconclusive"
+        self._draw(verdict.findings, verdict.level, title, [f"{verdict.summary}."], step)
+        self._write({}, _VERDICT, code_block(closing_lines(verdict, None)), step)
+
+    def _draw(
+        self, findings: Sequence[Finding], level: str, title: str, lines: list[str], step: int
+    ) -> None:
+        """The level and the title hold unless there is a warning or an error."""
+        if grave := [each for each in apply_severity(findings, {}) if each.reaches("warning")]:
+            level, title = grave[0].severity, levels_counted(grave)
+            lines = [*lines, *(printable(str(each).partition("\n")[0]) for each in grave)]
+        if writer := self._connect():
+            picture = verdict_picture(level, title, lines)
+            writer.add_image(f"{_VERDICT}/at_a_glance", picture, step, dataformats="HWC")
 
     def _write(self, scalars: Mapping[str, float], title: str, text: str, step: int) -> None:
         if writer := self._connect():
@@ -127,12 +163,14 @@ def _layout(headline: str, frozen: Mapping[str, bool]) -> dict[str, dict[str, li
     sections: dict[str, dict[str, list[object]]] = {
         _SECTION_TITLES[headline]: {name: shaded(name) for name in frozen if not frozen[name]},
         "Frozen throughout": {f"{name} (frozen)": shaded(name) for name in frozen if frozen[name]},
-        "Parameter updates, with the categories overlaid": {
-            f"{title} ({figure})": ["Multiline", [f"^{re.escape(figure)}/[^()]+$"]]
-            for figure, title in _CHART_TITLES.items()
-            if headline in _LIVE_FIGURES or figure not in _LIVE_FIGURES
-        },
     }
+    # Only a margin chart escapes smoothing, which turns a stop into a slow decline and draws
+    # rounding errors as spikes. It holds one line, since the lines of a run share a colour.
+    for figure in _CHARTED:
+        sections[f"{_CHART_TITLES[figure]} ({figure})"] = {
+            name: ["Margin", [_chartable(f"{figure}/{name}")] * 3]
+            for name in ["all", *(name for name in frozen if not frozen[name])]
+        }
     return {title: charts for title, charts in sections.items() if charts}
 
 

@@ -1,1 +1,1 @@
-"""A run as a sequence of checks, and what changed over it."""
+"""A whole run: its checks as they are stored, and what changed over them. No torch."""

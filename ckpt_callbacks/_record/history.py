@@ -1,143 +1,231 @@
-"""A run's checks lined up tensor by tensor, with one word for what each tensor did."""
+"""A run's checks lined up tensor by tensor, whether they come from a record or from memory."""
 
-import re
-from collections import defaultdict
-from collections.abc import Sequence
-from enum import IntEnum
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ckpt_callbacks._core.check import Check
-from ckpt_callbacks._core.figures import TensorFigures, is_reshaped
-from ckpt_callbacks._core.finding import LEVELS
-from ckpt_callbacks._core.model.names import owner_of
-from ckpt_callbacks._core.repeats import episodes_of
-from ckpt_callbacks._core.text import shape
-from ckpt_callbacks._rules.catalog import RULES
-from ckpt_callbacks._rules.file_evidence import PairEvidence
+from ckpt_callbacks._core.figures import GroupFigures
+from ckpt_callbacks._core.finding import LEVELS, Finding
+from ckpt_callbacks._core.model.layers import Layers, find_layers
+from ckpt_callbacks._core.model.patterns import Patterns
+from ckpt_callbacks._core.repeats import Episode, Reported, episodes_of
+from ckpt_callbacks._files.faults import fault
+from ckpt_callbacks._record.frames import GROUP_FIGURES, Frame, FrameMaker, group_figures
+from ckpt_callbacks._record.outcome import Activity, Tally, check_label
+from ckpt_callbacks._record.reader import Record
+from ckpt_callbacks._record.states import ABSENT
+from ckpt_callbacks._record.verdict import Verdict
 
-ABSENT = -1
-
-# Together these bound the size of a page, however long the history.
-_MOST_TABLE_ROWS = 100_000
-_MOST_DETAILED = 120
-_FEWEST_DETAILED = 3
-
-
-class TensorState(IntEnum):
-    """Gravest first."""
-
-    NON_FINITE = 0
-    FLAGGED = 1
-    IDLE = 2
-    FROZEN = 3
-    MOVING = 4
-
-    @property
-    def word(self) -> str:
-        return self.name.lower().replace("_", "-")
+MOST_CELLS = 500_000_000  # checks times tensors
+# What is held for every tensor at every check. The rest is read again for the few that are shown.
+_KEPT = {
+    "relative_update": np.float32,
+    "mean_delta": np.float32,
+    "learning_rate": np.float32,
+    "exact": np.bool_,
+}
 
 
-# A state, and why the tensor is in it.
-Judgement = tuple[TensorState, str]
-
-_BARELY_MOVING = 1e-6  # a relative update of a few fp32 rounding steps
-_TOWARDS_ZERO = -0.9  # a cosine
-
-
-def tensor_states(report: Check) -> list[Judgement]:
-    """One judgement for each of the report's tensors, in order."""
-    named: dict[str, str] = {}
-    for finding in report.findings:
-        if finding.reaches("warning") and _shows(finding.rule) != "other":
-            for name in finding.names:
-                named.setdefault(name, finding.rule)
-    shrunk = _only_shrank(report)
-    return [_judge(t, named.get(name, ""), name in shrunk) for name, t in report.tensors.items()]
-
-
-def _shows(rule: str) -> str:
-    return RULES[rule].shows if rule in RULES else "wrong change"  # a user's rule flags them
-
-
-def _only_shrank(report: Check) -> set[str]:
-    """The decay rule's test, also where no finding reports it.
-
-    Asking about the few modules that moved towards zero keeps a long history quick.
-    """
-    modules: dict[str, dict[str, TensorFigures]] = defaultdict(dict)
-    for name, tensor in report.tensors.items():
-        if tensor.cosine is not None and tensor.cosine < _TOWARDS_ZERO:
-            modules[owner_of(name)][name] = tensor
-    return {name for own in modules.values() for name in PairEvidence(tensors=own).decayed}
-
-
-def _judge(tensor: TensorFigures, rule: str, only_shrank: bool) -> Judgement:
-    if tensor.nonfinite_after:
-        return TensorState.NON_FINITE, (
-            f"{tensor.nonfinite_after:,} NaN or Inf, {tensor.nonfinite_before:,} before"
-        )
-    if is_reshaped(tensor):
-        return TensorState.FLAGGED, f"shape was {shape(tensor.shape_before)}"
-    if rule and _shows(rule) == "wrong change" and (tensor.changed or rule in RULES):
-        return TensorState.FLAGGED, rule
-    if not tensor.changed:
-        return TensorState.FROZEN, rule
-    if rule:
-        return TensorState.IDLE, rule
-    if tensor.nonfinite_before:
-        return TensorState.MOVING, f"{tensor.nonfinite_before:,} NaN or Inf before"
-    if only_shrank:
-        return TensorState.IDLE, "decay only"
-    if tensor.relative_update is not None and tensor.relative_update < _BARELY_MOVING:
-        return TensorState.IDLE, "barely moving"
-    return TensorState.MOVING, "from zero" if tensor.max_abs_before == 0 else ""
+class TensorFacts(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    kind: str
+    category: str
+    values: int
 
 
 class History:
-    """The arrays have a row for each report and a column for each tensor."""
+    """Its arrays have a row for each check and a column for each tensor."""
 
-    def __init__(self, reports: Sequence[Check]) -> None:
-        self.reports = list(reports)
-        self.tensors: dict[str, TensorFigures] = {}
-        for report in reports:
-            self.tensors.update(report.tensors)
-        self.column_of = {name: column for column, name in enumerate(self.tensors)}
-        self.states = np.full((len(reports), len(self.tensors)), ABSENT, dtype=np.int8)
-        self.updates = np.full(self.states.shape, np.nan)
-        self.estimated = np.zeros(self.states.shape, dtype=bool)
-        for index, report in enumerate(reports):
-            columns = self.columns(report)
-            self.states[index, columns] = [state for state, _ in tensor_states(report)]
-            self.updates[index, columns] = [t.relative_update for t in report.tensors.values()]
-            self.estimated[index, columns] = [not t.exact for t in report.tensors.values()]
-        steps = [report.step for report in reports if report.step is not None]
-        rising = len(steps) == len(reports) and all(a < b for a, b in pairwise(steps))
+    def __init__(
+        self,
+        frames: Iterable[tuple[Frame, Callable[[], Frame]]],
+        record: Record | None = None,
+        *,
+        notes: Sequence[str] = (),
+        skipped: Sequence[str] = (),
+    ) -> None:
+        self.record, self.tally = record, Tally()
+        self.activity: list[Activity] = []
+        self.columns: list[NDArray[np.intp]] = []  # of each check's tensors
+        self._loaders: list[Callable[[], Frame]] = []
+        self._kept: dict[str, list[NDArray[Any]]] = {name: [] for name in _KEPT}
+        self._groups: list[NDArray[np.float64]] = []
+        for frame, loader in frames:
+            self._add(frame, loader)
+        self.column_of = self.tally.column_of
+        self.checks = [each.header for each in self.activity]
+        self.labels = [check_label(check, index) for index, check in enumerate(self.checks)]
+        steps = [check.step for check in self.checks if check.step is not None]
+        rising = len(steps) == len(self.checks) and all(a < b for a, b in pairwise(steps))
         self.steps = steps if rising else None
-        self.labels = [_label(report, index) for index, report in enumerate(reports)]
-        self.episodes = sorted(episodes_of(reports), key=lambda e: -LEVELS.index(e.first.severity))
+        attempts = list(filter(None, record.attempts.values())) if record else []
+        self.notes = list(dict.fromkeys([*notes, *(n for each in attempts for n in each.notes)]))
+        self.skipped = [*skipped, *(error for each in attempts for error in each.skipped)]
+        self.options = attempts[-1].options if attempts else {}
+        self.damage = record.damage if record else []
+        self.episodes = self._episodes(record.findings() if record else [])
 
-    def columns(self, report: Check) -> list[int]:
-        return [self.column_of[name] for name in report.tensors]
+    @classmethod
+    def of(
+        cls,
+        checks: Iterable[Check],
+        skipped: Sequence[str] = (),
+        expect_frozen: Patterns | None = None,
+    ) -> "History":
+        maker = FrameMaker(expect_frozen)
+        frames = (maker.frame(check, check.findings) for check in checks)
+        return cls(((frame, partial(_itself, frame)) for frame in frames), skipped=skipped)
 
-    def detailed(self) -> list[int]:
-        """The reports that keep per-tensor figures: the last, where causes began, then a spread."""
-        count = len(self.reports)
-        room = _MOST_TABLE_ROWS // max(1, len(self.tensors))
-        room = min(max(room, _FEWEST_DETAILED), _MOST_DETAILED, count)
-        wanted = dict.fromkeys([count - 1, *(cause.seen_in[0] for cause in self.episodes)])
-        kept = list(wanted)[:room]
-        others = [index for index in range(count) if index not in kept]
-        spread = np.linspace(0, len(others), room - len(kept), endpoint=False).astype(int)
-        return sorted(kept + [others[place] for place in spread])
+    @classmethod
+    def read(cls, record: Record, notes: Sequence[str] = ()) -> "History":
+        run = cls(record.frames(), record, notes=notes)
+        if run.damage and not (run.checks or run.episodes):
+            raise fault(record.path, f"no part of the record can be read. {run.damage[0]}")
+        return run
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Each cause once, in the order in which they were found."""
+        return [episode.first for episode in self.episodes]
+
+    @cached_property
+    def causes(self) -> list[Episode]:
+        """Gravest first."""
+        return sorted(self.episodes, key=lambda episode: -LEVELS.index(episode.first.severity))
+
+    @cached_property
+    def is_live(self) -> bool:
+        return bool(self.checks) and self.summary(0).trainable_fraction is not None
+
+    @property
+    def noun(self) -> str:
+        return "check" if self.is_live else "comparison"
+
+    @cached_property
+    def last_full(self) -> int:
+        """The last check, unless it covers only a run's few leftover steps and brought no news."""
+        last = len(self.checks) - 1
+        lengths = [(check.step or 0) - (check.step_before or 0) for check in self.checks[-2:]]
+        is_news = any(episode.seen_in[0] == last for episode in self.episodes)
+        return last - 1 if last > 0 and 0 < 4 * lengths[1] < lengths[0] and not is_news else last
+
+    @cached_property
+    def dated_notes(self) -> list[str]:
+        """The checks' notes. One that does not hold for all of them says where it began."""
+        seen: dict[str, list[int]] = {}
+        for index, check in enumerate(self.checks):
+            for note in dict.fromkeys(check.notes):
+                seen.setdefault(note, []).append(index)
+        return [
+            note
+            if len(at) == len(self.checks)
+            else f"{'From' if at[1:] else 'At'} {self.labels[at[0]]}: {note}"
+            for note, at in seen.items()
+        ]
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        latest = self.record.latest if self.record else None
+        return Verdict.of(
+            self.tally,
+            self.findings,
+            is_live=self.is_live,
+            ended=latest.ended if latest else "finished",
+            is_whole=not self.damage,
+        )
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorFacts]:
+        """As each was last seen, in the order of the columns."""
+        facts = {}
+        for table in dict.fromkeys(each.table for each in self.activity):
+            rows = map(
+                TensorFacts, table.shape, table.dtype, table.kind, table.category, table.values
+            )
+            facts.update(zip(table.name, rows, strict=True))
+        return facts
+
+    @cached_property
+    def layers(self) -> Layers:
+        return find_layers({name: tensor.kind for name, tensor in self.tensors.items()})
+
+    @cached_property
+    def layer_rows(self) -> NDArray[np.intp]:
+        return np.array([self.layers.row_of[name] for name in self.tensors], np.intp)
+
+    @cached_property
+    def states(self) -> NDArray[np.int8]:
+        return self._matrix([each.state for each in self.activity], np.int8, ABSENT)
+
+    @cached_property
+    def learning(self) -> NDArray[np.bool_]:
+        return self._matrix([each.learning for each in self.activity], np.bool_, False)
+
+    def figure(self, name: str) -> NDArray[Any]:
+        return self._matrix(self._kept[name], _KEPT[name], name == "exact" or np.nan)
+
+    def frame(self, index: int) -> Frame:
+        """All of one check."""
+        return self._loaders[index]()
+
+    def summary(self, index: int) -> GroupFigures:
+        return group_figures(self._groups[index][0].tolist())
+
+    def groups(self, index: int) -> dict[str, GroupFigures]:
+        """``all``, then the check's categories."""
+        rows = map(group_figures, self._groups[index].tolist())
+        return dict(zip(self.checks[index].groups, rows, strict=True))
+
+    @cached_property
+    def curves(self) -> dict[str, dict[str, NDArray[np.float64]]]:
+        """Group -> figure -> its value at each check, or NaN."""
+        names = list(dict.fromkeys(name for check in self.checks for name in check.groups))
+        place = {name: row for row, name in enumerate(names)}
+        values = np.full((len(names), len(self.checks), len(GROUP_FIGURES)), np.nan)
+        for index, (check, rows) in enumerate(zip(self.checks, self._groups, strict=True)):
+            values[[place[name] for name in check.groups], index] = rows
+        return {n: dict(zip(GROUP_FIGURES, values[place[n]].T, strict=True)) for n in names}
+
+    def _add(self, frame: Frame, loader: Callable[[], Frame]) -> None:
+        self.activity.append(Activity.of(frame))
+        self.columns.append(self.tally.add(self.activity[-1]))
+        if len(self.activity) * len(self.tally.tensors) > MOST_CELLS:
+            limit = f"{MOST_CELLS:,} checks times tensors"
+            raise fault(self.record.path if self.record else "", f"it is over the limit of {limit}")
+        self._loaders.append(loader)
+        for name, dtype in _KEPT.items():
+            self._kept[name].append(frame.spread(name, dtype))
+        self._groups.append(np.array([frame.groups[n] for n in GROUP_FIGURES], np.float64).T)
+
+    def _matrix(self, rows: Sequence[NDArray[Any]], dtype: Any, missing: object) -> NDArray[Any]:
+        matrix = np.full((len(rows), len(self.column_of)), missing, dtype)
+        for index, (columns, row) in enumerate(zip(self.columns, rows, strict=True)):
+            matrix[index, columns] = row
+        return matrix
+
+    def _episodes(self, by_attempt: Sequence[Sequence[Finding]]) -> list[Episode]:
+        """Files repeat a finding in each comparison. A live run says it once in each attempt."""
+        episodes, told = episodes_of([check.findings for check in self.checks]), Reported()
+        for finding in (finding for check in self.checks for finding in check.findings):
+            told.add(finding)
+        for findings in by_attempt:
+            news = [f for f in findings if not told.covers(f.rule, f.severity, f.names)]
+            for finding in news:
+                told.add(finding)
+                episodes.append(Episode(finding, finding, [self._check_at(finding.step)]))
+        return episodes
+
+    def _check_at(self, step: int | None) -> int:
+        steps = self.steps or [check.step or 0 for check in self.checks]
+        return max(min(bisect_left(steps, step or 0), len(steps) - 1), 0)
 
 
-def short_name(path: str) -> str:
-    return re.split(r"[/\\]", path.rstrip("/\\"))[-1]
-
-
-def _label(report: Check, index: int) -> str:
-    if report.step is not None:
-        return f"step {report.step:,}"
-    return f"#{index + 1} {short_name(report.after)}".strip()
+def _itself(frame: Frame) -> Frame:
+    return frame

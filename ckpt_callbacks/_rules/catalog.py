@@ -6,7 +6,7 @@ from typing import Any
 
 from ckpt_callbacks._core.arguments import checked_choice
 from ckpt_callbacks._core.finding import Override
-from ckpt_callbacks._rules import declarations, device, precision, saves, weights
+from ckpt_callbacks._rules import declarations, device, precision, runs, saves, weights
 from ckpt_callbacks._rules.files import layout, small, trend, unchanged
 from ckpt_callbacks._rules.live import coverage, freezing, gradients, membership, stepping, updates
 from ckpt_callbacks._rules.rule import Rule
@@ -28,6 +28,7 @@ _SUBJECTS = {
     device: "The device",
     layout: "Checkpoint files",
     trend: "Checkpoint files",
+    runs: "Two runs",
 }
 _TITLES = {
     value: title

@@ -11,11 +11,20 @@ import torch
 
 from ckpt_callbacks import compare
 from ckpt_callbacks._core.finding import Finding
-from ckpt_callbacks._outputs.html.page import history_html, notebook_html, report_html
-from ckpt_callbacks._outputs.html.summary import verdict
-from ckpt_callbacks._record.history import History, TensorState, tensor_states
+from ckpt_callbacks._outputs.html.page import notebook_html, report_html, run_page
+from ckpt_callbacks._outputs.html.summary import title as page_title
+from ckpt_callbacks._record.history import History
+from ckpt_callbacks._record.states import TensorState, judge_tensors
 
 MARKUP = "</script></template><!--<img src=x onerror=\"document.title='ran'\">{{7*7}}&amp;"
+
+
+def history_html(reports, skipped=()):
+    return run_page(History.of(reports, skipped)).html
+
+
+def tensor_states(report):
+    return [(state, reason) for state, reason, _ in judge_tensors(report)]
 
 
 def weights(layers=4):
@@ -101,6 +110,8 @@ ONES = torch.ones(64)
         (W, W * 0.99, (TensorState.IDLE, "decay only")),
         (W, W * 1.01, (TensorState.MOVING, "")),
         (ONES, ONES - 1e-3, (TensorState.MOVING, "")),  # Adam's first step on a fresh norm
+        (W * 0, W * 0, (TensorState.FROZEN, "all zero")),
+        (W, W * 0, (TensorState.FLAGGED, "now all zero")),
         (W * 0, W, (TensorState.MOVING, "from zero")),
         (W, W / 0, (TensorState.NON_FINITE, "64 NaN or Inf, 0 before")),
         (W / 0, W / 0, (TensorState.NON_FINITE, "64 NaN or Inf, 64 before")),
@@ -140,8 +151,8 @@ def test_a_finding_marks_a_tensor_by_what_its_rule_means():
 )
 def test_only_a_healthy_run_gets_a_healthy_verdict(after, off, level, title):
     report = compare({"a.weight": W}, {"a.weight": after}, severity={off: "off"} if off else None)
-    found = verdict(History([report]))
-    assert (found.level, found.title) == (level, title)
+    found = page_title(History.of([report]))
+    assert (found.level, found.text) == (level, title)
 
 
 def test_the_verdict_and_the_fix_come_first_and_nothing_is_linked():
@@ -171,10 +182,10 @@ def test_a_repeated_finding_is_shown_once_with_its_steps():
 
 def test_a_history_says_when_tensors_stopped_even_without_a_finding():
     reports = [replace(report, findings=[]) for report in history()]
-    sentence = "3 tensors stopped moving during the run, the first after step 300."
+    sentence = "3 tensors stopped learning, by step 300."
     assert sentence in Parsed(history_html(reports)).text
     for steady in (reports[:3], reports[3:]):
-        assert "stopped moving" not in Parsed(history_html(steady)).text
+        assert "stopped learning" not in Parsed(history_html(steady)).text
 
 
 def test_two_findings_of_one_rule_both_appear():
@@ -188,7 +199,7 @@ def test_a_long_history_keeps_its_one_bad_comparison():
     healthy, broken = history(1)[0], broken_report()
     page = history_html([replace(broken if i == 701 else healthy, step=i) for i in range(1000)])
     data = embedded(page, "run")
-    assert len(data["detailed"]) == 120
+    assert len(data["detailed"]) == 250
     assert {0, 701, 999} <= set(data["detailed"])
     assert len(data["history"]["curves"][0]["max_delta"]) == 1000
     cells = [cell for period in data["history"]["periods"] for cell in period["cells"]]
@@ -223,7 +234,7 @@ def test_skipped_checkpoints_are_named():
 
 
 def test_an_empty_history_says_so():
-    assert "a history needs two checkpoints" in Parsed(history_html([])).text
+    assert "No weights have been compared" in Parsed(history_html([])).text
 
 
 @pytest.mark.parametrize("render", [report_html, notebook_html])

@@ -8,12 +8,13 @@ import torch
 from PIL import Image
 
 from ckpt_callbacks import compare
-from ckpt_callbacks._outputs.html.page import history_html, notebook_html, report_html
+from ckpt_callbacks._outputs.html.page import notebook_html, report_html
 from ckpt_callbacks._outputs.terminal.layout import number, percent
 from tests.outputs.test_html import (
     MARKUP,
     broken_report,
     history,
+    history_html,
     marked_up_report,
     trained,
     weights,

@@ -19,7 +19,7 @@ PUBLIC_NAMES = """
     nothing-learning non-finite frozen-moved misspelt-freeze frozen-stats-drift expected-update
     expected-frozen rank-divergence checkpoint-incomplete checkpoint-stale slow-bf16 nothing-updated
     adapter-untrained few-updated tiny-updates decay-only keys-differ shape-changed dtype-changed
-    stopped-learning frozen-mid-run not-watched
+    stopped-learning frozen-mid-run not-watched trainable-differs learning-differs pace-differs
 """
 
 

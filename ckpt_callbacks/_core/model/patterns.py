@@ -43,6 +43,9 @@ class Patterns:
                 "A pattern matches whole dotted segments; use * for part of one."
             )
 
+    def texts(self) -> list[str]:
+        return [item if isinstance(item, str) else f"re:{item.pattern}" for item in self.given]
+
     def __bool__(self) -> bool:
         return bool(self.given)
 

@@ -47,6 +47,7 @@ class SavedSeries:
     def skip(self, error: CheckpointError) -> None:
         if (cause := str(error).partition(": ")[2]) not in self._skipped:
             self._skipped.add(cause)
+            self._run.publisher.record.attempt.skipped.append(str(error))
             self._warn(f"ParamUpdateMonitor skips a checkpoint: {error}")
 
     def finish(self) -> None:

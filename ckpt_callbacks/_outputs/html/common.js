@@ -9,7 +9,7 @@ const [NON_FINITE, FLAGGED, IDLE, FROZEN, MOVING] = run.states.keys();
 const MEANINGS = {
   "non-finite": "holds NaN or Inf",
   flagged: "changed wrongly",
-  idle: "barely moving",
+  idle: "moves without learning",
   frozen: "unchanged",
 };
 
@@ -84,26 +84,41 @@ function decadesOf(values) {
   return [Math.min(low, high - 2), high];
 }
 
+const tensorFacts = (id) => ({
+  id,
+  name: run.names[id],
+  kind: word(run.kind, id),
+  category: word(run.category, id),
+  layer: run.layer.codes[id],
+});
+
 /** The tensors of one comparison, parsed only when it is shown. */
 function readTensors(comparison) {
   const data = readJson(`comparison-${comparison}`);
-  return data.tensor.map((id, row) => {
-    const tensor = {
-      id,
-      name: run.names[id],
-      kind: word(run.kind, id),
-      category: word(run.category, id),
-      layer: run.layer.codes[id],
+  const table = run.tables[data.table];
+  const tensors = table.tensor.map((id, row) => {
+    const tensor = Object.assign(tensorFacts(id), {
       state: data.state[row],
       why: word(data.why, row),
-      shape: word(data.shape, row),
-      dtype: word(data.dtype, row),
-      values: data.values[row],
+      shape: word(table.shape, row),
+      dtype: word(table.dtype, row),
+      values: table.values[row],
       estimated: data.estimated[row],
       lastMoving: data.last_moving[row],
-    };
+    });
     for (const key in data.figures) tensor[key] = data.figures[key][row];
     return tensor;
+  });
+  return tensors.filter((tensor) => tensor.state >= 0);
+}
+
+/** Where the page lacks a comparison's figures: the states behind its cells of the map. */
+function readStates(comparison) {
+  const { cells } = run.history.periods.find((period) => comparison <= period.last);
+  const taken = cells.map(() => 0);
+  return run.layer.codes.flatMap((layer, id) => {
+    const state = cells[layer].at === comparison ? cells[layer].states[taken[layer]++] : -1;
+    return state < 0 ? [] : [{ ...tensorFacts(id), state }];
   });
 }
 
@@ -131,6 +146,26 @@ function showTip(anchor, ...content) {
 function hideTip() {
   $("#tip").hidden = true;
   $("#tip").style.left = 0;
+}
+
+function withTip(node, content) {
+  const tip = () => showTip(node.getBoundingClientRect(), content());
+  const events = { onfocus: tip, onmouseenter: tip, onblur: hideTip, onmouseleave: hideTip };
+  return fill(node, { tabindex: -1, "aria-describedby": "tip", ...events }, []);
+}
+
+addEventListener("keydown", (event) => {
+  if (event.key === "Escape") hideTip();
+});
+
+function onNewWidth(redraw) {
+  let drawnWidth = $("main").clientWidth;
+  addEventListener("resize", () => {
+    if ($("main").clientWidth === drawnWidth) return;
+    drawnWidth = $("main").clientWidth;
+    hideTip();
+    redraw();
+  });
 }
 
 const tipTable = (rows) =>

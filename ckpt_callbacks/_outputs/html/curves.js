@@ -18,6 +18,7 @@ let soloCurve = null;
 
 /** Draws runs of points; a missing point breaks the line. Curve 0 is `all`. */
 function curveNode(index, points) {
+  if (run.history.joined) points = points.filter(Boolean); // two runs need not share their steps
   const every = Math.ceil(points.length / MOST_MARKERS);
   const line = points.map((point, at) => (point ? `${points[at - 1] ? "L" : "M"}${point}` : ""));
   const alone = (at) => !points[at - 1] && !points[at + 1];
@@ -120,8 +121,8 @@ function drawChart(holder, figure, shown, onPick) {
       ),
     );
 
-  let cursorAt = shown;
-  const cursor = upright("cursor", shown);
+  let cursorAt = shown ?? xs.length - 1;
+  const cursor = upright("cursor", cursorAt);
   const moveCursor = (at) => {
     cursorAt = clamp(at, 0, xs.length - 1);
     fill(cursor, { x1: xs[cursorAt], x2: xs[cursorAt] }, []);
@@ -166,7 +167,7 @@ function drawChart(holder, figure, shown, onPick) {
     onsets,
     curves,
     cursor,
-    svg("path", { class: "shown", d: `M0,${PLOT.bottom + 2}l5,7h-10z` }),
+    shown != null && svg("path", { class: "shown", d: `M0,${PLOT.bottom + 2}l5,7h-10z` }),
   );
   holder.append(chart);
 }
@@ -193,7 +194,8 @@ function drawCurves(shown, onPick) {
   markCurves(shown);
 }
 
-function drawCurveLegend(redraw) {
+function drawCurveLegend(redraw, left = 0) {
+  soloCurve = null;
   const buttons = run.history.curves.map((curve, index) => {
     const onclick = () => {
       soloCurve = soloCurve === index ? null : index;
@@ -203,7 +205,6 @@ function drawCurveLegend(redraw) {
     const name = about(curve.estimated, curve.name);
     return html("button", { "aria-pressed": false, onclick }, curveKey(index), name);
   });
-  const left = run.category.words.length - (buttons.length - 1);
-  const note = left > 0 ? [`${grouped(left)} smaller categories are not drawn.`] : [];
+  const note = left > 0 ? [`${grouped(left)} smaller or frozen categories are not drawn.`] : [];
   $("#curves .legend").replaceChildren(...buttons, ...note);
 }

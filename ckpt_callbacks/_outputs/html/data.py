@@ -1,129 +1,156 @@
 """What the page's scripts draw, as JSON: columns of values, with figures to five digits."""
 
-import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
-from ckpt_callbacks._core.figures import GroupFigures
-from ckpt_callbacks._core.model.layers import find_layers
 from ckpt_callbacks._core.text import printable, shape
-from ckpt_callbacks._record.history import ABSENT, History, TensorState, tensor_states
+from ckpt_callbacks._outputs.html.timeline import Timeline
+from ckpt_callbacks._record.frames import TensorTable
+from ckpt_callbacks._record.history import History
+from ckpt_callbacks._record.states import ABSENT, TensorState
 
 _SHARED = ("relative_update", "max_delta", "value_update_rate")
-_CURVES = (*_SHARED, "update_rate")
+CURVES = (*_SHARED, "update_rate")
 _FIGURES = (*_SHARED, "mean_delta", "cosine", "max_abs_after")
 _MOST_CURVES = 12
-_MOST_PERIODS = 60
+# Together these bound the size of a page, however long the run.
+_MOST_TABLE_ROWS = 100_000
+_MOST_DETAILED = 250
+_FEWEST_DETAILED = 3
 
 
-def run_data(run: History, detailed: list[int], *, history: bool) -> dict[str, Any]:
-    layers = find_layers({name: tensor.kind for name, tensor in run.tensors.items()})
-    rows = np.array([layers.row_of[name] for name in run.tensors], dtype=np.intp)
-    data = {
-        "states": [state.word for state in TensorState],
-        "names": [printable(name) for name in run.tensors],
-        "kind": _coded(tensor.kind for tensor in run.tensors.values()),
-        "category": _coded(tensor.category for tensor in run.tensors.values()),
-        "layer": {"words": [printable(label) for label in layers.labels], "codes": rows.tolist()},
-        "prefix": printable(layers.prefix),
-        "labels": [printable(label) for label in run.labels],
-        "detailed": detailed,
-        "causes": [
+class Pick(NamedTuple):
+    """What a "Show tensors" button lists, and at which check."""
+
+    label: str
+    at: int
+    names: Sequence[str]
+
+
+class PageData:
+    """``first`` is the check that the page opens at."""
+
+    def __init__(self, run: History, *, history: bool, first: int | None = None) -> None:
+        self._run, self._picks = run, list[Pick]()
+        self._first = run.last_full if first is None else min(max(first, 0), len(run.checks) - 1)
+        self._timeline = Timeline(run) if history and run.checks else None
+        self.detailed = self._choose_detailed() if run.checks else []
+        self._tables = list(dict.fromkeys(run.activity[index].table for index in self.detailed))
+
+    def pick(self, label: str, at: int, names: Sequence[str]) -> int:
+        """For the template. Returns the number that its button carries."""
+        self._picks.append(Pick(label, at, names))
+        return len(self._picks) - 1
+
+    def run(self, *, served: bool) -> dict[str, Any]:
+        """To be called once the buttons have been made."""
+        run, layers = self._run, self._run.layers
+        data = {
+            "states": [state.word for state in TensorState],
+            "names": [printable(name) for name in run.tensors],
+            "kind": _coded(tensor.kind for tensor in run.tensors.values()),
+            "category": _coded(tensor.category for tensor in run.tensors.values()),
+            "part": _coded(map(layers.part_of, run.tensors)),
+            "layer": {
+                "words": list(map(printable, layers.labels)),
+                "codes": run.layer_rows.tolist(),
+            },
+            "prefix": printable(layers.prefix),
+            "labels": [printable(label) for label in run.labels],
+            "tables": [self._table(table) for table in self._tables],
+            "detailed": self.detailed,
+            "first": self._first,
+            "served": served,
+            "causes": [
+                {"rule": printable(c.first.rule), "severity": c.first.severity, "at": c.seen_in[0]}
+                for c in run.causes
+            ],
+            "picks": [
+                {
+                    "label": printable(pick.label),
+                    "at": pick.at,
+                    "tensors": [run.column_of[n] for n in pick.names if n in run.column_of],
+                }
+                for pick in self._picks
+            ],
+        }
+        if self._timeline is not None:
+            periods = self._timeline.periods(set(self.detailed), rounded)
+            data["history"] = {"steps": run.steps, "curves": self._curves(), "periods": periods}
+        return data
+
+    def comparisons(self) -> Iterable[tuple[int, dict[str, Any]]]:
+        """The table of each detailed check, in the order of its ``table``."""
+        run, last_moving, since = self._run, np.full(len(self._run.tensors), ABSENT), 0
+        for index in self.detailed:
+            moving = run.states[since : index + 1] == TensorState.MOVING
+            last_moving = np.where(moving.any(0), index - moving[::-1].argmax(0), last_moving)
+            frame, since = run.frame(index), index + 1
+            reasons = [printable(reason) for reason in frame.header.reasons]
+            yield (
+                index,
+                {
+                    "table": self._tables.index(run.activity[index].table),
+                    "state": run.activity[index].state.tolist(),
+                    "why": {"words": reasons, "codes": frame.spread("reason", np.int64).tolist()},
+                    "estimated": (1 - frame.spread("exact", np.int64)).tolist(),
+                    "last_moving": last_moving[run.columns[index]].tolist(),
+                    "figures": {key: rounded(frame.spread(key)) for key in _FIGURES},
+                },
+            )
+
+    def _choose_detailed(self) -> list[int]:
+        """Those that a click can lead to come first, and then an even spread."""
+        run, count = self._run, len(self._run.checks)
+        room = _MOST_TABLE_ROWS // max(1, len(run.tensors))
+        room = min(max(room, _FEWEST_DETAILED), _MOST_DETAILED, count)
+        causes = [cause.seen_in[end] for end in (0, -1) for cause in run.causes]
+        cells = self._timeline.checks_shown() if self._timeline else []
+        kept = list(dict.fromkeys([self._first, count - 1, *causes, *cells]))[:room]
+        others = sorted(set(range(count)).difference(kept))
+        spread = np.linspace(0, len(others), room - len(kept), endpoint=False).astype(int)
+        return sorted(kept + [others[place] for place in spread])
+
+    def _table(self, table: TensorTable) -> dict[str, Any]:
+        return {
+            "tensor": [self._run.column_of[name] for name in table.name],
+            "shape": _coded(map(shape, table.shape)),
+            "dtype": _coded(map(_dtype_text, table.dtype_before, table.dtype)),
+            "values": table.values,
+        }
+
+    def _curves(self) -> list[dict[str, Any]]:
+        curves = self._run.curves
+        sizes = {name: np.nanmax(curve["values"]) for name, curve in curves.items()}
+        drawn = [name for name in sizes if sizes[name] or name == "all"]
+        largest = sorted(drawn, key=lambda name: (name != "all", -sizes[name]))[: _MOST_CURVES + 1]
+        return [
             {
-                "rule": printable(cause.first.rule),
-                "severity": cause.first.severity,
-                "at": cause.seen_in[0],
-                "tensors": sorted(run.column_of[n] for n in cause.names if n in run.column_of),
+                "name": printable(name),
+                "estimated": bool((curves[name]["exact"] == 0).any()),
+                **{key: rounded(curves[name][key]) for key in CURVES},
             }
-            for cause in run.episodes
-        ],
-    }
-    if history:
-        data["history"] = {
-            "steps": run.steps,
-            "curves": _curves(run),
-            "periods": _periods(run, rows, len(layers.labels)),
-        }
-    return data
+            for name in drawn
+            if name in largest
+        ]
 
 
-def comparison_data(run: History, index: int) -> dict[str, Any]:
-    """The table of one comparison. ``tensor`` holds each row's place in the run's names."""
-    report = run.reports[index]
-    tensors = report.tensors.values()
-    columns = run.columns(report)
-    judgements = tensor_states(report)
-    moving = run.states[: index + 1, columns] == TensorState.MOVING
-    return {
-        "tensor": columns,
-        "state": [state for state, _ in judgements],
-        "why": _coded(why for _, why in judgements),
-        "shape": _coded(shape(tensor.shape) for tensor in tensors),
-        "dtype": _coded(_dtype_text(tensor.dtype_before, tensor.dtype) for tensor in tensors),
-        "values": [tensor.values for tensor in tensors],
-        "estimated": run.estimated[index, columns].astype(int).tolist(),
-        "last_moving": np.where(moving.any(0), index - moving[::-1].argmax(0), ABSENT).tolist(),
-        "figures": {key: [_rounded(getattr(t, key)) for t in tensors] for key in _FIGURES},
-    }
+def rounded(figures: ArrayLike) -> list[float | None]:
+    values = np.asarray(figures, np.float64)
+    with np.errstate(all="ignore"):
+        scale = 10.0 ** (4 - np.floor(np.log10(np.abs(values))))
+        short = np.round(values * scale) / scale
+    # "All but one value changed" must not read as "all". Zero and the extremes cannot be scaled.
+    short = np.where((short == 1) | ~np.isfinite(short), values, short).astype(object)
+    short[~np.isfinite(values)] = None
+    return list(short.tolist())
 
 
-def _curves(run: History) -> list[dict[str, Any]]:
-    sizes = {name: g.values for report in run.reports for name, g in report.categories.items()}
-    largest = set(sorted(sizes, key=lambda name: -sizes[name])[:_MOST_CURVES])
-    return [
-        _curve("all", [report.summary for report in run.reports]),
-        *(_curve(n, [r.categories.get(n) for r in run.reports]) for n in sizes if n in largest),
-    ]
-
-
-def _curve(name: str, groups: Sequence[GroupFigures | None]) -> dict[str, Any]:
-    return {
-        "name": printable(name),
-        "estimated": any(group is not None and not group.exact for group in groups),
-        **{key: [_rounded(getattr(group, key, None)) for group in groups] for key in _CURVES},
-    }
-
-
-def _periods(run: History, rows: NDArray[np.intp], row_count: int) -> list[dict[str, Any]]:
-    """Layer by step. Where comparisons share a column, each layer shows its worst."""
-    ever_changed = ((run.states != TensorState.FROZEN) & (run.states != ABSENT)).any(0)
-    members = []
-    for row in range(row_count):
-        # A base that stays frozen would otherwise hide the moment at which its adapter stops.
-        live = np.flatnonzero((rows == row) & ever_changed)
-        members.append(live if live.size else np.flatnonzero(rows == row))
-    count = len(run.reports)
-    return [
-        {
-            "first": int(period[0]),
-            "last": int(period[-1]),
-            "cells": [_worst_cell(run, period, columns) for columns in members],
-        }
-        for period in np.array_split(np.arange(count), min(count, _MOST_PERIODS))
-    ]
-
-
-def _worst_cell(
-    run: History, period: NDArray[np.intp], columns: NDArray[np.intp]
-) -> dict[str, Any]:
-    states = run.states[np.ix_(period, columns)]
-    counts = np.stack([(states == state).sum(1) for state in TensorState], axis=1).tolist()
-    worst = counts.index(max(counts))
-    updates = run.updates[period[worst], columns][states[worst] != TensorState.FROZEN]
-    updates = updates[np.isfinite(updates)]
-    return {
-        "at": int(period[worst]),
-        "estimated": bool(run.estimated[period[worst], columns].any()),
-        "counts": counts[worst],
-        "value": _rounded(float(np.median(updates))) if updates.size else None,
-    }
-
-
-def _dtype_text(before: str | None, after: str) -> str:
-    return after if before in (None, after) else f"{before} \N{RIGHTWARDS ARROW} {after}"
+def _dtype_text(before: str, after: str) -> str:
+    return after if before == after else f"{before} \N{RIGHTWARDS ARROW} {after}"
 
 
 def _coded(words: Iterable[str]) -> dict[str, Any]:
@@ -131,11 +158,3 @@ def _coded(words: Iterable[str]) -> dict[str, Any]:
     known: dict[str, int] = {}
     codes = [known.setdefault(word, len(known)) for word in words]
     return {"words": [printable(word) for word in known], "codes": codes}
-
-
-def _rounded(value: float | None) -> float | None:
-    if value is None or not math.isfinite(value):
-        return None
-    rounded = float(f"{value:.5g}")
-    # "All but one value changed" must not read as "all", nor the largest float as infinite.
-    return float(value) if rounded == 1 or math.isinf(rounded) else rounded

@@ -19,6 +19,8 @@ function colourScale(values, figure) {
   };
 }
 
+const neverMark = () => html("i", { class: "never", "data-state": "frozen" });
+
 function drawLegend(section, scale, figure, cells) {
   const present = (state) => cells.some((cell) => cell.counts[state]);
   const states = [FROZEN, IDLE, NON_FINITE, ...[FLAGGED].filter(present)];
@@ -33,12 +35,13 @@ function drawLegend(section, scale, figure, cells) {
         scale.ends[1],
       ),
       ...states.map((state) => html("span", {}, stateBadge(state), MEANINGS[run.states[state]])),
+      ...(cells.some((cell) => cell.never) ? [html("span", {}, neverMark(), "a part never moved")] : []),
     );
 }
 
-function describe(counts) {
+function describe({ counts, never }) {
   const parts = counts.map((count, state) => count && `${grouped(count)} ${run.states[state]}`);
-  return parts.filter(Boolean).join(", ");
+  return [...parts, never && `${grouped(never)} never moved`].filter(Boolean).join(", ");
 }
 
 /** One stop for the Tab key; the arrow keys move between cells and skip the empty ones. */
@@ -74,27 +77,29 @@ function neighbour(grid, row, column, [down, right]) {
 
 function cellNode(cell, scale, { title, details, onclick }, ...content) {
   const state = worstState(cell.counts);
-  const tip = () => showTip(node.getBoundingClientRect(), html("strong", {}, title), details());
   const node = html(
     "td",
     {
       class: "cell",
-      tabindex: -1,
-      "aria-describedby": "tip",
       "data-state": takesOver(state, cell.counts) ? run.states[state] : null,
       // No figure means that the weights started at zero: as large a move as there is.
       "--shade": cell.value == null ? Number(cell.counts[MOVING] > 0) : scale.shade(cell.value),
       onclick,
-      onfocus: tip,
-      onmouseenter: tip,
-      onblur: hideTip,
-      onmouseleave: hideTip,
     },
     ...content,
   );
-  const label = [`${title}: ${describe(cell.counts)}`, node.textContent];
+  const label = [`${title}: ${describe(cell)}`, node.textContent];
   node.setAttribute("aria-label", label.filter(Boolean).join("; "));
-  return node;
+  return withTip(node, () => [html("strong", {}, title), details()].flat());
+}
+
+/** As many of the columns' labels as there is room for. */
+function stepHeadings(labels) {
+  const span = Math.ceil(labels.length / Math.max($("#timeline").clientWidth / 120, 2));
+  return labels.flatMap((text, index) => {
+    const colspan = Math.min(span, labels.length - index);
+    return index % span ? [] : html("th", { scope: "col", colspan }, colspan === span ? text : "");
+  });
 }
 
 function mapTable(headings, grid, from, to) {

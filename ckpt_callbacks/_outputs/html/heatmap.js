@@ -27,7 +27,9 @@ function cellText(cell, figure) {
     return about(cell.estimated, FIGURES[figure].format(cell.value));
   }
   if (count === total) return stateBadge(state);
-  return stateBadge(state, `${grouped(count)}/${grouped(total)} ${run.states[state]}`);
+  // A narrow map drops the word, which the pattern repeats, and keeps the count.
+  const share = html("b", {}, `${grouped(count)}/${grouped(total)}`);
+  return stateBadge(state, [share, html("span", { class: "word" }, ` ${run.states[state]}`)]);
 }
 
 function cellDetails(cell, figure) {
@@ -39,11 +41,11 @@ function cellDetails(cell, figure) {
       about(tensor.estimated, FIGURES[figure].format(tensor[figure])),
       stateBadge(tensor.state),
     ]);
-  const hint = `${describe(cell.counts)}. Click or press Enter to list them.`;
+  const hint = `${describe(cell)}. Click or press Enter to list them.`;
   return [tipTable(rows), html("div", { class: "quiet" }, hint)];
 }
 
-/** `by` is "kind" or "category". `onPick` gets a label and the tensors of the chosen cell. */
+/** `by` is "kind", "category" or "part". `onPick` gets a label and a cell's or a column's ids. */
 function drawHeatMap(tensors, by, figure, onPick) {
   const columns = run[by].words;
   const groups = run.layer.words.map(() => columns.map(() => []));
@@ -72,8 +74,13 @@ function drawHeatMap(tensors, by, figure, onPick) {
 
   // A tall map is cut into as many blocks as fit side by side.
   const maps = $("#heatmap .maps");
-  maps.classList.remove("compact");
-  const headings = () => columns.map((name) => html("th", { scope: "col", title: name }, name));
+  maps.classList.remove("compact", "upright");
+  const heading = (name, column) => {
+    const ids = groups.flatMap((row) => row[column].map((tensor) => tensor.id));
+    const button = html("button", { title: `List ${name} in every layer`, onclick: () => onPick(name, ids) }, name);
+    return html("th", { scope: "col" }, button);
+  };
+  const headings = () => columns.map(heading);
   for (let blocks = clamp(Math.floor(grid.length / ROWS_PER_BLOCK), 1, 4); blocks; blocks -= 1) {
     const size = Math.ceil(grid.length / blocks);
     const block = (_, index) => mapTable(headings(), grid, index * size, (index + 1) * size);
@@ -81,12 +88,13 @@ function drawHeatMap(tensors, by, figure, onPick) {
     if (maps.scrollWidth <= maps.clientWidth) return;
   }
   // Better patterns without words than a broken layer that is scrolled out of sight.
-  maps.classList.add("compact");
+  maps.classList.add("upright");
+  if (maps.scrollWidth > maps.clientWidth) maps.classList.add("compact");
 }
 
 function periodDetails({ first, last }, cell) {
   const lines = [
-    describe(cell.counts),
+    describe(cell),
     cell.value != null && `Median relative update ${about(cell.estimated, number(cell.value))}`,
     last > first && `The worst from ${run.labels[first]} to ${run.labels[last]}`,
   ];
@@ -117,17 +125,13 @@ function drawTimeline(onPick) {
       const share = cell.counts[state] / sum(cell.counts);
       const partly = state !== MOVING && !takesOver(state, cell.counts);
       const part = partly && fill(stateBadge(state, ""), { "--share": share }, []);
-      return cellNode(cell, scale, { title, details, onclick: () => onPick(cell.at) }, part);
+      const never = cell.never > 0 && !takesOver(state, cell.counts) && neverMark();
+      return cellNode(cell, scale, { title, details, onclick: () => onPick(cell.at) }, never, part);
     }),
   );
-  const span = Math.ceil(periods.length / Math.max($("#timeline").clientWidth / 120, 2));
-  const headings = periods
-    .filter((_, index) => index % span === 0)
-    .map(({ first }, index) => {
-      const colspan = Math.min(span, periods.length - index * span);
-      const text = steps ? grouped(steps[first]) : `#${first + 1}`;
-      return html("th", { scope: "col", colspan }, colspan === span ? text : "");
-    });
+  const headings = stepHeadings(
+    periods.map(({ first }) => (steps ? grouped(steps[first]) : `#${first + 1}`)),
+  );
   makeNavigable(grid);
   drawLegend($("#timeline"), scale, "relative_update", cells);
   const marks = html(

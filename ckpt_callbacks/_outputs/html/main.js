@@ -1,9 +1,9 @@
 // Joins the parts: which comparison is shown, and what a click in one part does to the others.
 
-const MOST_CATEGORY_COLUMNS = 16;
+const MOST_COLUMNS = { category: 16, part: 64 };
 const HEAT_FIGURES = ["relative_update", "max_delta", "mean_delta", "value_update_rate"];
 
-let shown = run.detailed.at(-1);
+let shown = run.first;
 
 function redrawHeatMap() {
   const by = $("#columns").value;
@@ -19,51 +19,77 @@ function redrawHistory() {
   markTimeline(shown);
 }
 
-/** Shows the nearest comparison whose tensors are in the page. */
 function showComparison(wanted) {
-  const distance = (comparison) => Math.abs(comparison - wanted);
-  shown = run.detailed.reduce((best, next) => (distance(next) <= distance(best) ? next : best));
-  updateTable({ tensors: readTensors(shown) });
-  redrawHeatMap();
-  $("#categories .content").replaceChildren($(`#categories-${shown}`).content.cloneNode(true));
-  if (run.history) {
-    $("#step").value = run.detailed.indexOf(shown);
-    $("#step").setAttribute("aria-valuetext", run.labels[shown]);
-    $("#step-label").textContent = run.labels[shown];
-    markCurves(shown);
-    markTimeline(shown);
+  const isDetailed = run.detailed.includes(wanted);
+  if (!isDetailed && run.served) {
+    const url = new URL(location);
+    url.searchParams.set("at", wanted);
+    return location.replace(url);
   }
+  shown = wanted;
+  updateTable({ tensors: isDetailed ? readTensors(shown) : readStates(shown) });
+  redrawHeatMap();
+  $("#categories").hidden = !isDetailed;
+  $("#categories .content").replaceChildren($(`#categories-${shown}`)?.content.cloneNode(true) ?? "");
+  if (run.history) markShown(isDetailed);
+}
+
+function markShown(isDetailed) {
+  const distance = (comparison) => Math.abs(comparison - shown);
+  const nearest = run.detailed.reduce((best, next) => (distance(next) <= distance(best) ? next : best));
+  $("#step").value = run.detailed.indexOf(nearest);
+  $("#step").setAttribute("aria-valuetext", run.labels[shown]);
+  $("#step-label").textContent = run.labels[shown];
+  if ($("#partial")) {
+    [$("#complete").hidden, $("#partial").hidden] = [!isDetailed, isDetailed];
+    $("#nearest").textContent = `Show ${run.labels[nearest]}`;
+    $("#nearest").onclick = () => {
+      showComparison(nearest);
+      $("#step").focus();
+    };
+  }
+  markCurves(shown);
+  markTimeline(shown);
 }
 
 function setUpHeatMap() {
-  const option = (key) => html("option", { value: key }, FIGURES[key].title);
-  const ownCategories = run.names.some((_, id) => word(run.kind, id) !== word(run.category, id));
-  $("#figure").append(...HEAT_FIGURES.map(option));
-  $("#columns-label").hidden = !ownCategories || run.category.words.length > MOST_CATEGORY_COLUMNS;
+  const option = (value, text) => html("option", { value }, text);
+  const differs = (by) => run.names.some((_, id) => word(run.kind, id) !== word(run[by], id));
+  const offered = (by) => by === "kind" || (differs(by) && run[by].words.length <= MOST_COLUMNS[by]);
+  const groupings = Object.entries({ kind: "Kind", part: "Part of the layer", category: "Category" });
+  $("#figure").append(...HEAT_FIGURES.map((key) => option(key, FIGURES[key].title)));
+  $("#columns").append(...groupings.filter(([by]) => offered(by)).map((pair) => option(...pair)));
   $("#figure").onchange = $("#columns").onchange = redrawHeatMap;
 }
 
-function setUpFindings() {
-  for (const button of document.querySelectorAll("[data-cause]")) {
-    const cause = run.causes[button.dataset.cause];
-    button.hidden = !cause.tensors.length;
+function setUpPicks() {
+  for (const button of document.querySelectorAll("[data-pick]")) {
+    const { label, at, tensors } = run.picks[button.dataset.pick];
+    button.hidden = !tensors.length;
     button.onclick = () => {
-      showComparison(cause.at);
-      listTensors(cause.rule, cause.tensors);
+      if (at !== shown) showComparison(at);
+      listTensors(label, tensors);
     };
   }
 }
 
 function setUpHistory() {
   $("#step").oninput = () => showComparison(run.detailed[$("#step").value]);
-  drawCurveLegend(redrawCurves);
+  drawCurveLegend(redrawCurves, run.category.words.length + 1 - run.history.curves.length);
+  // What the keyboard reaches must not scroll in under the slider.
+  const keepClear = () => (document.documentElement.style.scrollPaddingTop = `${$("#picker").offsetHeight + 8}px`);
+  new ResizeObserver(keepClear).observe($("#picker"));
+  $("#explorer").addEventListener("focusin", ({ target }) => {
+    const isCovered = target.getBoundingClientRect().top < $("#picker").getBoundingClientRect().bottom;
+    if (isCovered && target.matches("section :focus-visible")) target.scrollIntoView({ block: "nearest" });
+  });
   redrawHistory();
 }
 
 $("#explorer").hidden = false;
 setUpTable();
 setUpHeatMap();
-setUpFindings();
+setUpPicks();
 if (run.history) setUpHistory();
 showComparison(shown);
 
@@ -73,14 +99,7 @@ if (!run.causes.length && worstState(counts) === FROZEN && counts[FROZEN] > coun
   updateTable({ sortKey: "max_delta", descending: true });
 }
 
-let drawnWidth = $("main").clientWidth;
-addEventListener("resize", () => {
-  if ($("main").clientWidth === drawnWidth) return;
-  drawnWidth = $("main").clientWidth;
-  hideTip();
+onNewWidth(() => {
   redrawHeatMap();
   if (run.history) redrawHistory();
-});
-addEventListener("keydown", (event) => {
-  if (event.key === "Escape") hideTip();
 });

@@ -1,22 +1,24 @@
 """The words at the top of a report, and its table of categories."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-import numpy as np
-
 from ckpt_callbacks._core.figures import GroupFigures
+from ckpt_callbacks._core.finding import Finding, levels_counted
 from ckpt_callbacks._core.repeats import Episode
 from ckpt_callbacks._core.text import counted
-from ckpt_callbacks._record.history import History, TensorState
+from ckpt_callbacks._record.differences import Differences
+from ckpt_callbacks._record.history import History
+from ckpt_callbacks._record.states import ABSENT, TensorState
 
 _MOST_RULES_NAMED = 3
 
 
-class Verdict(NamedTuple):
+class Title(NamedTuple):
     level: str  # "error", "warning", "info" or "ok"
-    title: str
+    text: str
 
 
 class CategoryRow(NamedTuple):
@@ -25,59 +27,59 @@ class CategoryRow(NamedTuple):
     states: Counter[int]
 
 
-def verdict(run: History) -> Verdict:
-    grave = [cause.first for cause in run.episodes if cause.first.reaches("warning")]
-    if grave:
-        levels = Counter(finding.severity for finding in grave)
-        rules = list(dict.fromkeys(finding.rule for finding in grave))
-        more = " and more" if len(rules) > _MOST_RULES_NAMED else ""
-        counts = " and ".join(counted(count, level) for level, count in levels.items())
-        return Verdict(grave[0].severity, f"{counts}: {', '.join(rules[:_MOST_RULES_NAMED])}{more}")
+def title(run: History) -> Title:
+    if grave := _grave([cause.first for cause in run.causes]):
+        return grave
     # With its rules switched off a broken run has no findings, and still must not look healthy.
-    if not run.reports:
-        return Verdict("info", "Nothing to compare: a history needs two checkpoints")
-    last = run.reports[-1]
+    if not run.checks:
+        return Title("info", "No weights have been compared")
+    if run.damage:
+        return Title("info", "No findings in what is left of a damaged record")
     if non_finite := int((run.states[-1] == TensorState.NON_FINITE).sum()):
-        return Verdict("info", f"No findings, but NaN or Inf in {counted(non_finite, 'tensor')}")
-    if not last.summary.changed:
-        return Verdict("info", "No tensor changed")
-    if not (run.states[-1] == TensorState.MOVING).any():
-        return Verdict("info", "No findings, but no tensor is clearly moving")
-    if stopped(run):
-        return Verdict("info", "The weights are updating, but not all that did before")
-    return Verdict("ok", "The weights are updating")
+        return Title("info", f"No findings, but NaN or Inf in {counted(non_finite, 'tensor')}")
+    if not (run.curves["all"]["changed"] > 0).any():
+        return Title("info", "No tensor changed")
+    if not (run.states == TensorState.MOVING).any() or run.verdict.level != "ok":
+        return Title("info", "No findings, but no tensor is clearly moving")
+    outcome = run.verdict.outcome
+    if outcome.stopped:
+        return Title("info", "No findings, but some tensors have stopped learning")
+    if outcome.never_learned and run.is_live:
+        return Title("info", "No findings, but some trainable tensors have not learned")
+    return Title("ok", "The weights are updating")
 
 
-def stopped(run: History) -> str:
-    """Every tensor that has stopped, also where that is no reason for a finding."""
-    moving = run.states == TensorState.MOVING
-    ended = moving.any(0) & np.isin(run.states[-1], (TensorState.FROZEN, TensorState.IDLE))
-    if not ended.any():
-        return ""
-    earliest = len(moving) - 1 - int(moving[::-1, ended].argmax(0).max())
-    count = counted(int(ended.sum()), "tensor")
-    return f"{count} stopped moving during the run, the first after {run.labels[earliest]}."
+def differences_title(found: Differences) -> Title:
+    level = "info" if found.damage else "ok"
+    return _grave(found.findings) or Title(level, found.summary.capitalize())
+
+
+def _grave(gravest_first: Sequence[Finding]) -> Title | None:
+    if not (grave := [finding for finding in gravest_first if finding.reaches("warning")]):
+        return None
+    rules = list(dict.fromkeys(finding.rule for finding in grave))
+    named = ", ".join(rules[:_MOST_RULES_NAMED]) + " and more" * (len(rules) > _MOST_RULES_NAMED)
+    return Title(grave[0].severity, f"{levels_counted(grave)}: {named}")
 
 
 def category_rows(run: History, index: int) -> list[CategoryRow]:
-    """``all`` first, then the report's categories."""
-    report = run.reports[index]
-    states = run.states[index, run.columns(report)].tolist()
-    tallies: dict[str, Counter[int]] = defaultdict(Counter)
-    for tensor, state in zip(report.tensors.values(), states, strict=True):
-        tallies[tensor.category][state] += 1
-    return [
-        CategoryRow("all", report.summary, Counter(states)),
-        *(CategoryRow(name, group, tallies[name]) for name, group in report.categories.items()),
-    ]
+    """``all`` first, then the check's categories."""
+    check, tallies = run.activity[index], defaultdict[str, Counter[int]](Counter)
+    pairs = Counter(zip(check.table.category, check.state.tolist(), strict=True))
+    for (category, state), count in pairs.items():
+        for name in (category, "all") if state != ABSENT else ():
+            tallies[name][state] += count
+    return [CategoryRow(name, group, tallies[name]) for name, group in run.groups(index).items()]
 
 
-def when(run: History, cause: Episode) -> str:
-    first, last = cause.seen_in[0], cause.seen_in[-1]
-    if first == last:
+def when(run: History, cause: Episode, *, history: bool) -> str:
+    first, last, step = cause.seen_in[0], cause.seen_in[-1], cause.first.step
+    if first != last:
+        share = f"{len(cause.seen_in):,} of {counted(len(run.checks), run.noun)}"
+        return f"from {run.labels[first]} to {run.labels[last]}, in {share}"
+    if history and run.checks and not run.is_live:
         return f"at {run.labels[first]}"
-    share = f"{len(cause.seen_in):,} of {len(run.reports):,} comparisons"
-    return f"from {run.labels[first]} to {run.labels[last]}, in {share}"
+    return "" if step is None else f"at step {step:,}"
 
 
 def paragraphs(message: str) -> list[tuple[bool, list[str]]]:

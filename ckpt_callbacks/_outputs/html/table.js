@@ -22,7 +22,7 @@ const COLUMNS = [
     key: "lastMoving",
     title: "Last moving",
     help: "The latest comparison, up to this one, in which it was moving",
-    cell: (tensor) => run.labels[tensor.lastMoving] ?? "never",
+    cell: (tensor) => (tensor.lastMoving < 0 ? "never" : (run.labels[tensor.lastMoving] ?? "-")),
   },
   { key: "category", title: "Category", text: true, cell: (tensor) => tensor.category },
   {
@@ -43,6 +43,7 @@ const view = {
   state: null,
   picked: null, // { label, ids }: the tensors of a cell or of a finding
   page: 0,
+  rows: [], // all that are listed, on every page
 };
 
 function breakable(name) {
@@ -51,25 +52,6 @@ function breakable(name) {
     {},
     name.split(/(?<=\.)/).flatMap((part) => [part, html("wbr")]),
   );
-}
-
-/** Every word must occur, in any case; `*` stands for anything. */
-function searchFor(query) {
-  const words = query.toLowerCase().split(/\s+/).filter(Boolean);
-  const patterns = words.map((text) => text.split("*"));
-  const occurs = (parts, text) => {
-    let from = 0;
-    return parts.every((part) => {
-      const at = text.indexOf(part, from);
-      from = at + part.length;
-      return at >= 0;
-    });
-  };
-  return (tensor) => {
-    const { name, category, dtype, why, state } = tensor;
-    tensor.searched ??= [name, category, dtype, why, run.states[state]].join("\n").toLowerCase();
-    return patterns.every((parts) => occurs(parts, tensor.searched));
-  };
 }
 
 /** Ties keep model order, and undefined figures come last in both directions. */
@@ -88,10 +70,10 @@ function sortTensors() {
 function updateTable(changes) {
   Object.assign(view, { page: 0 }, changes);
   if ("tensors" in changes || "sortKey" in changes) sortTensors();
-  const found = view.tensors
-    .filter((tensor) => !view.picked || view.picked.ids.has(tensor.id))
-    .filter(searchFor($("#search").value));
+  const picked = view.tensors.filter((tensor) => !view.picked || view.picked.ids.has(tensor.id));
+  const found = search(picked, $("#search").value);
   const rows = found.filter((tensor) => view.state == null || tensor.state === view.state);
+  view.rows = rows;
   const start = view.page * PAGE_ROWS;
   const page = rows.slice(start, start + PAGE_ROWS);
 
@@ -109,11 +91,15 @@ function updateTable(changes) {
     heading.setAttribute("aria-sort", COLUMNS[index].key === view.sortKey ? direction : "none");
   });
   updateFilters(countStates(found));
-  $("#shown").textContent = rows.length
-    ? `${grouped(start + 1)}–${grouped(start + page.length)} of ${grouped(rows.length)}`
-    : "No tensor matches.";
-  $("#previous").disabled = start === 0;
-  $("#next").disabled = start + PAGE_ROWS >= rows.length;
+  const hidden = found.length - rows.length;
+  $("#shown").textContent =
+    (rows.length
+      ? `${grouped(start + 1)}–${grouped(start + page.length)} of ${grouped(rows.length)}`
+      : "No tensor matches.") + (hidden ? ` (${grouped(hidden)} in other states)` : "");
+  // A button that is really disabled would drop the keyboard's focus.
+  $("#previous").setAttribute("aria-disabled", start === 0);
+  $("#next").setAttribute("aria-disabled", start + PAGE_ROWS >= rows.length);
+  $("#copy").textContent = "Copy names";
 }
 
 // The buttons are updated in place, so that the one just pressed keeps the keyboard's focus.
@@ -157,9 +143,10 @@ function setUpTable() {
     updateTable({ picked: null });
     $("#search").focus();
   };
-  const turn = (pages) => {
+  const turn = (pages) => (event) => {
+    if (event.target.getAttribute("aria-disabled") === "true") return;
     updateTable({ page: view.page + pages });
-    $("#tensors").scrollIntoView();
+    event.target.scrollIntoView({ block: "nearest" });
   };
   $("#tensors thead").append(html("tr", {}, COLUMNS.map(heading)));
   $("#tensors .legend").append(
@@ -167,7 +154,12 @@ function setUpTable() {
     ...run.states.map(filter),
     html("button", { id: "picked", title: "Show all tensors again", onclick: unpick }),
   );
-  $("#search").oninput = () => updateTable({});
-  $("#previous").onclick = () => turn(-1);
-  $("#next").onclick = () => turn(1);
+  $("#search").oninput = () => updateTable({ picked: null });
+  $("#previous").onclick = turn(-1);
+  $("#next").onclick = turn(1);
+  $("#download").onclick = () => downloadCsv(view.rows);
+  $("#copy").onclick = () => {
+    const copied = copyNames(view.rows);
+    $("#copy").textContent = copied ? `Copied ${grouped(view.rows.length)}` : "Cannot copy";
+  };
 }

@@ -13,6 +13,7 @@ from ckpt_callbacks._core.text import listed, printable
 Cell = str | Text
 SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan"}
 _NOTE_WIDTH = 88
+_LABEL_WIDTH = 8
 _GAP = "  "
 
 
@@ -30,7 +31,7 @@ def number(value: float | None) -> str:
 
 def percent(share: float | None) -> str:
     """Only nothing reads 0%, and only everything reads 100%."""
-    if share is None:
+    if share is None or math.isnan(share):
         return "-"
     if share in (0, 1):
         return f"{share:.0%}"
@@ -81,14 +82,14 @@ def name_lines(title: str, names: Sequence[str], most: int | None) -> list[Text]
     return [heading(title, f"({len(names):,})"), *map(Text, lines)]
 
 
-def verdict(findings: Sequence[Finding], outcome: str) -> Text:
+def verdict(findings: Sequence[Finding], outcome: str, is_conclusive: bool = True) -> Text:
     """The first line: the gravest level, the rules that reached it, and what was seen."""
     for level in ("error", "warning"):
         if rules := dict.fromkeys(f.rule for f in findings if f.severity == level):
-            label = f"{level.upper()} ({', '.join(rules)})", SEVERITY_STYLES[level]
+            label = f"{level.upper()} ({printable(', '.join(rules))})", SEVERITY_STYLES[level]
             break
     else:
-        label = "OK", "bold green"
+        label = ("OK", "bold green") if is_conclusive else ("INCONCLUSIVE", "bold cyan")
     return Text.assemble(label, (f": {outcome}", "bold"))
 
 
@@ -98,13 +99,13 @@ def located(label: str, step: int | None) -> str:
     return f"{printable(label)} (step {step:,})" if label else f"step {step:,}"
 
 
-def fact_lines(facts: Mapping[str, str]) -> list[Text]:
-    return [_labelled(label, fact) for label, fact in facts.items() if fact]
+def fact_lines(facts: Mapping[str, str], width: int = _LABEL_WIDTH) -> list[Text]:
+    return [labelled(label, fact, width) for label, fact in facts.items() if fact]
 
 
 def finding_lines(finding: Finding, where: str = "") -> list[Text]:
     title = Text.assemble(
-        (f"{finding.severity}: {finding.rule}", SEVERITY_STYLES[finding.severity]),
+        (f"{finding.severity}: {printable(finding.rule)}", SEVERITY_STYLES[finding.severity]),
         (f" ({where})" if where else "", "dim"),
     )
     body = [Text(printable(line)) for line in str(finding).splitlines()[1:]]
@@ -116,15 +117,15 @@ def finding_lines(finding: Finding, where: str = "") -> list[Text]:
     return [title, *body]
 
 
-def note_lines(notes: Iterable[str]) -> list[Text]:
+def note_lines(notes: Iterable[str], label: str = "note", width: int = _LABEL_WIDTH) -> list[Text]:
     lines = []
     for note in notes:
         parts = textwrap.wrap(
             printable(note), _NOTE_WIDTH, break_long_words=False, break_on_hyphens=False
         )
-        lines += [_labelled("" if index else "note", part) for index, part in enumerate(parts)]
+        lines += [labelled("" if index else label, part, width) for index, part in enumerate(parts)]
     return lines
 
 
-def _labelled(label: str, text: str) -> Text:
-    return Text.assemble((f"  {label:<8}", "dim"), text)
+def labelled(label: str, text: str, width: int) -> Text:
+    return Text.assemble((f"  {label:<{width}}", "dim"), text)

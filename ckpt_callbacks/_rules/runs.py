@@ -1,0 +1,163 @@
+"""Rules on where two runs differ. They treat both alike, so a gate cannot be set up backwards."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ckpt_callbacks._core.dictlike import DictLike
+from ckpt_callbacks._core.model.roles import expert_layer
+from ckpt_callbacks._core.text import counted, listed, printable
+from ckpt_callbacks._rules.rule import Claims, Rule, claim
+
+TRAINABLE_DIFFERS = Rule(
+    name="trainable-differs",
+    summary="Tensors are trainable in one run, and frozen or missing in the other.",
+    level="error",
+    meaning=(
+        "The two runs did not train the same part of the model. Only live runs record what was "
+        "trainable. For checkpoints the same fault shows as `learning-differs`."
+    ),
+    example='LoraConfig(target_modules=["q_proj"])  # the stored run had v_proj too',
+    fix="Look for a change to requires_grad or to the adapters. If it is meant, store a new run.",
+    off_when="When you compare runs that train different parts on purpose; or `ignore` those.",
+    shows="other",
+)
+LEARNING_DIFFERS = Rule(
+    name="learning-differs",
+    summary="Tensors learn in one run, and in the other they never do, or stop.",
+    level="error; warning for experts",
+    meaning=(
+        "Over the steps that both runs cover, the tensors kept learning in only one. Which "
+        "experts are routed to varies from run to run, so they get a warning."
+    ),
+    example="hidden = self.encoder(x).detach()  # new since the stored run",
+    fix="Read that run's own findings, which name the cause.",
+    off_when="When a branch runs so rarely that a short run can miss it; or `ignore` it.",
+    shows="other",
+)
+PACE_DIFFERS = Rule(
+    name="pace-differs",
+    summary="A layer moves at least twice as far in one run as in the other.",
+    level="warning from 3 times as far, else info",
+    meaning=(
+        "A module's pace is the mean change of its values between two checks. One layer that "
+        "runs away changes the pace of the others, so a layer whose learning rate differs comes "
+        "first, and then those that stand out most."
+    ),
+    example='AdamW([{"params": body}, {"params": head, "lr": 3e-2}], lr=1e-3)',
+    fix="Compare the runs' learning rates, schedules, parameter groups and loss weights.",
+    off_when="In a sweep over learning rates.",
+    shows="other",
+)
+
+STILL = 1000.0  # stands for the ratio where only one run moves
+_WARNING_RATIO = 3.0
+_MOST_LAYERS = 5
+
+
+class RunSide(NamedTuple):
+    """One run, over the steps that both cover."""
+
+    label: str
+    names: frozenset[str]
+    trainable: Sequence[str] | None  # None for files
+    learning: Sequence[str]
+    stopped: Mapping[str, str]  # with the check by which each did
+    idle: frozenset[str]  # frozen, or never learned
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pace(DictLike):
+    """Tensors of one layer that move further in the second run, or less far."""
+
+    layer: str
+    ratio: float  # second over first, where it begins
+    step: int | None  # from which on
+    since: str
+    until: str | None  # None if it lasts
+    learning_rate_ratio: float | None
+    names: list[str]
+
+    @property
+    def factor(self) -> float:
+        return max(self.ratio, 1 / self.ratio)
+
+    @property
+    def in_words(self) -> str:
+        if self.factor >= STILL / 2:
+            return "alone moves" if self.ratio > 1 else "stands still"
+        return f"{self.factor:.3g}x {'faster' if self.ratio > 1 else 'slower'}"
+
+
+@dataclass(frozen=True)
+class RunPair:
+    first: RunSide
+    second: RunSide
+    paces: Sequence[Pace] = ()  # worst first
+
+    def both_ways(self) -> Iterator[tuple[RunSide, RunSide]]:
+        return iter([(self.first, self.second), (self.second, self.first)])
+
+
+@TRAINABLE_DIFFERS.judges(RunPair)
+def trainable_differs(pair: RunPair) -> Claims:
+    for one, other in pair.both_ways():
+        alone = _trainable_only_in(one, other)
+        frozen = [name for name in alone if name in other.names]
+        missing = [name for name in alone if name not in other.names]
+        for names, state in ((frozen, "frozen in"), (missing, "missing from")):
+            if names:
+                message = (
+                    f"{counted(len(names), 'tensor')} trainable in {one.label}, but {state} "
+                    f"{other.label}:\n{listed(names)}"
+                )
+                fix = "look for a change to requires_grad or to the model. If it is meant, store "
+                yield claim("error", names, message, fix + "a new run, or pass --ignore.")
+
+
+@LEARNING_DIFFERS.judges(RunPair)
+def learning_differs(pair: RunPair) -> Claims:
+    for one, other in pair.both_ways():
+        explained = set(_trainable_only_in(one, other))
+        groups: dict[tuple[str, bool], list[str]] = {}
+        for name in (*one.learning, *one.stopped):
+            if name in other.idle and name not in explained:
+                what = f"learned in {one.label}, but never in {other.label}"
+            elif name in other.stopped and name not in one.stopped:
+                what = (
+                    f"kept learning in {one.label}, but stopped by {other.stopped[name]} "
+                    f"in {other.label}"
+                )
+            else:
+                continue
+            groups.setdefault((what, expert_layer(name) is not None), []).append(name)
+        for (what, are_experts), names in groups.items():
+            message = f"{counted(len(names), 'tensor')} {what}:\n{listed(names)}"
+            fix = f"look in {other.label} for a detach, a frozen layer or a gap in the optimizer."
+            yield claim("warning" if are_experts else "error", names, message, fix)
+
+
+@PACE_DIFFERS.judges(RunPair)
+def pace_differs(pair: RunPair) -> Claims:
+    is_grave = any(pace.factor >= _WARNING_RATIO for pace in pair.paces)
+    for index, pace in enumerate(pair.paces[:_MOST_LAYERS]):
+        fast, slow = list(pair.both_ways())[pace.ratio > 1]
+        what = f"moves {pace.factor:.3g} times as far in {fast.label} as in {slow.label}"
+        if pace.factor >= STILL / 2:
+            what = f"moves in {fast.label} while it stands still in {slow.label}"
+        when = f"from {pace.since}" + (f" to {pace.until}" if pace.until else " on")
+        message = f"{printable(pace.layer)} {what}, {when}:\n{listed(pace.names, 3)}"
+        fix = "compare the runs' learning rates, schedules and loss weights."
+        if rates := pace.learning_rate_ratio:
+            high = pair.second if rates > 1 else pair.first
+            fix = f"check its learning rate, which is {max(rates, 1 / rates):.3g} times as high in {high.label}."
+        # The first stays first, also where what it set off has grown larger.
+        warns = pace.factor >= _WARNING_RATIO or (is_grave and not index)
+        yield claim("warning" if warns else "info", pace.names, message, fix)
+
+
+def _trainable_only_in(one: RunSide, other: RunSide) -> list[str]:
+    if one.trainable is None or other.trainable is None:
+        return []
+    theirs = set(other.trainable)
+    return [name for name in one.trainable if name not in theirs]

@@ -43,6 +43,7 @@ bench: install ## Run the benchmarks, best on an idle machine
 	$(VENV)/bin/python benchmarks/diff.py
 	$(VENV)/bin/python benchmarks/files.py
 	$(VENV)/bin/python benchmarks/live.py
+	$(VENV)/bin/python benchmarks/record.py
 	$(VENV)/bin/python benchmarks/finetune.py
 
 docs: install ## Rewrite docs/rules.md from the rules' own explanations

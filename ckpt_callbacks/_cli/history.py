@@ -10,7 +10,7 @@ from ckpt_callbacks._cli import options as flags
 from ckpt_callbacks._cli.log_folder import LogFolder
 from ckpt_callbacks._core.model.patterns import Patterns
 from ckpt_callbacks._errors import CheckpointError
-from ckpt_callbacks._outputs.html.page import history_html
+from ckpt_callbacks._outputs.html.page import run_page
 from ckpt_callbacks._outputs.report import Report
 from ckpt_callbacks._outputs.terminal.history import history_lines
 from ckpt_callbacks._record.history import History
@@ -52,7 +52,7 @@ def history(
 
     is_whole = console.write_each(
         show,
-        None if html is None else lambda: console.save_page(html, history_html(run)),
+        None if html is None else lambda: console.save_page(html, run_page(run).html),
         None if log_dir is None else lambda: log(log_dir),
     )
     status = console.exit_status((f for report in reports for f in report.findings), fail_on.value)

@@ -1,6 +1,5 @@
 """``ckpt-callbacks report``. It loads no torch."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -8,7 +7,7 @@ import typer
 from ckpt_callbacks._cli import console
 from ckpt_callbacks._cli import options as flags
 from ckpt_callbacks._core.model.patterns import Patterns
-from ckpt_callbacks._outputs.html.page import differences_html, history_html
+from ckpt_callbacks._outputs.html.page import Page, differences_page, run_page
 from ckpt_callbacks._outputs.json_report import differences_json, run_json
 from ckpt_callbacks._outputs.terminal.differences import differences_lines
 from ckpt_callbacks._outputs.terminal.history import history_lines
@@ -38,44 +37,38 @@ def report(
     with console.refusing_bad_input():
         if other is None and (ignore or severity):
             raise ValueError(
-                "--ignore and --severity are for two runs. One run has been judged already."
+                "--ignore and --severity are for two runs. One has been judged already."
             )
         first = History.read(*open_record(run))
-        if other is None:
-            findings, damage, is_written = first.findings, first.damage, _one(first, as_json, html)
-        else:
-            runs, levels = (first, History.read(*open_record(other))), flags.severities(severity)
+        result: History | Differences = first
+        if other is not None:
+            runs = first, History.read(*open_record(other))
             own = [finding.rule for each in runs for finding in each.findings]
-            found = Differences(
-                runs, (run, other), Patterns(ignore, "--ignore"), checked_severity(levels, own)
-            )
-            findings, damage, is_written = found.findings, found.damage, _two(found, as_json, html)
-    status = console.exit_status(findings, fail_on.value)
-    if damage:
-        console.tell(f"Error: a record is damaged, and only what is whole is shown: {damage[0]}")
+            levels = checked_severity(flags.severities(severity), own)
+            result = Differences(runs, (run, other), Patterns(ignore, "--ignore"), levels)
+        is_written = console.write_each(
+            lambda: _show(result, as_json),
+            None if html is None else lambda: console.save_page(html, _page(result).html),
+        )
+    status = console.exit_status(result.findings, fail_on.value)
+    if result.damage:
+        console.tell(f"Error: a record is damaged; what is whole is shown. {result.damage[0]}")
     elif not (status or first.checks):
-        console.tell("Error: the record holds no check, so nothing is known of the run.")
-    is_whole = is_written and not damage and (status or first.checks)
+        console.tell("Error: the record holds no check, so nothing is known of the weights.")
+    is_whole = is_written and not result.damage and (status or first.checks)
     raise typer.Exit(status if is_whole else console.BAD_INPUT)
 
 
-def _one(run: History, as_json: bool, html: Path | None) -> bool:
-    def show() -> None:
+def _show(result: History | Differences, as_json: bool) -> bool:
+    if isinstance(result, Differences):
         if as_json:
-            console.show_json(run_json(run), one_line=len(run.checks) > _MOST_CHECKS_INDENTED)
-        else:
-            console.show(history_lines(run, most_checks=_MOST_CHECKS_SHOWN))
+            return console.show_json(differences_json(result))
+        return console.show(differences_lines(result))
+    if as_json:
+        is_long = len(result.checks) > _MOST_CHECKS_INDENTED
+        return console.show_json(run_json(result), one_line=is_long)
+    return console.show(history_lines(result, most_checks=_MOST_CHECKS_SHOWN))
 
-    return console.write_each(show, html and (lambda: console.save_page(html, history_html(run))))
 
-
-def _two(found: Differences, as_json: bool, html: Path | None) -> bool:
-    def show() -> None:
-        if as_json:
-            console.show_json(differences_json(found))
-        else:
-            console.show(differences_lines(found))
-
-    return console.write_each(
-        show, html and (lambda: console.save_page(html, differences_html(found)))
-    )
+def _page(result: History | Differences) -> Page:
+    return differences_page(result) if isinstance(result, Differences) else run_page(result)

@@ -118,15 +118,21 @@ def read_bytes(path: str) -> bytes:
         return bytes(filesystem.cat_file(inner))
 
 
+def make_folder(path: str) -> None:
+    if is_remote(path):
+        with remote(path) as (filesystem, inner):
+            filesystem.makedirs(inner, exist_ok=True)
+    else:
+        Path(path).mkdir(parents=True, exist_ok=True)
+
+
 def write_bytes(path: str, content: bytes) -> None:
     """A reader finds the old file or the new one, never a part of either."""
     if is_remote(path):
         with remote(path) as (filesystem, inner):
-            filesystem.makedirs(inner.rpartition("/")[0], exist_ok=True)
             filesystem.pipe_file(inner, content)
     else:
         partial = Path(f"{path}.partial")
-        partial.parent.mkdir(parents=True, exist_ok=True)
         partial.write_bytes(content)
         partial.replace(path)
 

@@ -63,7 +63,8 @@ class Publisher:
         if not self._is_main:
             return None
         sinks, folder = open_sinks(logging, self._options, self.note, self.record)
-        self._sinks = {sink: Failsafe(sink.name) for sink in sinks}
+        failsafes = {sink.name: Failsafe(sink.name) for sink in sinks}  # one place, one warning
+        self._sinks = {sink: failsafes[sink.name] for sink in sinks}
         self.results.record = self.record.path
         _UNCLOSED.add(self)
         return folder
@@ -75,7 +76,8 @@ class Publisher:
         self._sinks = {record: sinks[record]} if sinks else {}
         if not sinks or not (record.has_begun or self.has_news):
             self.results.record = None
-            return record.open(lambda: None, None)
+            record.open(lambda: None, None)
+            return
         ending = "stopped" if self._raised_at == self._schedule.step else ending
         try:
             self._write(lambda _: record.end(ending))

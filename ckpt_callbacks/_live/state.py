@@ -27,7 +27,9 @@ class SavedState(DictLike):
 
     def keys(self) -> KeysView[str]:
         # torch.distributed.checkpoint refuses to load a key that an older checkpoint lacks.
-        return {key: None for key in super().keys() if key != "record" or self.record}.keys()
+        return {
+            key: None for key in self.__dataclass_fields__ if key != "record" or self.record
+        }.keys()
 
 
 def read_state(stored: Mapping[str, Any]) -> SavedState | None:

@@ -1,8 +1,7 @@
 """What ``report --json`` prints, for one run and for two."""
 
+from math import isnan
 from typing import Any
-
-import numpy as np
 
 from ckpt_callbacks._record.differences import Differences
 from ckpt_callbacks._record.history import History
@@ -33,9 +32,7 @@ def run_json(run: History) -> dict[str, Any]:
             for check in run.checks
         ],
         "curves": {
-            group: {
-                name: np.where(np.isnan(own[name]), None, own[name]).tolist() for name in _CURVES
-            }
+            group: {name: [None if isnan(v) else v for v in own[name].tolist()] for name in _CURVES}
             for group, own in run.curves.items()
         },
     }

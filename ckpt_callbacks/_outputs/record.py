@@ -11,7 +11,7 @@ from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._core.model.patterns import Patterns
 from ckpt_callbacks._core.repeats import Reported
 from ckpt_callbacks._errors import CheckpointError
-from ckpt_callbacks._outputs.sinks import Sink
+from ckpt_callbacks._outputs.sinks import LOG_FOLDER, Sink
 from ckpt_callbacks._record.frames import Frame, FrameMaker
 from ckpt_callbacks._record.history import History
 from ckpt_callbacks._record.outcome import Activity, Tally
@@ -24,7 +24,7 @@ from ckpt_callbacks._record.writer import RecordWriter, new_record_path
 class RecordSink(Sink):
     """Nothing is written before the first step, since a checkpoint may be loaded until then."""
 
-    name = "the run's record"
+    name = LOG_FOLDER
 
     def __init__(
         self, attempt: Attempt, expect_frozen: Patterns, has_stepped: Callable[[], bool]

@@ -10,6 +10,8 @@ from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._errors import warn
 from ckpt_callbacks._record.verdict import Verdict
 
+LOG_FOLDER = "TensorBoard's folder"
+
 
 class Sink:
     """Takes results on the main rank, and judges nothing. ``step`` is the one to plot against."""

@@ -19,7 +19,7 @@ from ckpt_callbacks._outputs.device import device_markdown, device_scalars
 from ckpt_callbacks._outputs.events import EventFile
 from ckpt_callbacks._outputs.markdown import code, code_block, table
 from ckpt_callbacks._outputs.picture import verdict_picture
-from ckpt_callbacks._outputs.sinks import Sink
+from ckpt_callbacks._outputs.sinks import LOG_FOLDER, Sink
 from ckpt_callbacks._outputs.terminal.verdict import closing_lines
 from ckpt_callbacks._record.verdict import Verdict
 
@@ -79,7 +79,7 @@ def finding_counts(findings: Sequence[Finding]) -> dict[str, float]:
 class TensorBoardSink(Sink):
     """Texts and the layout, and scalars too unless the writer is a logger's, which has them."""
 
-    name = "TensorBoard"
+    name = LOG_FOLDER
 
     def __init__(self, connect: Callable[[], SummaryWriter | EventFile | None]) -> None:
         self._connect = cache(connect)  # when there is first something to write

@@ -121,18 +121,20 @@ class Differences:
         elif len({(run.tally.first_step, run.tally.step) for run in self.runs}) > 1:
             yield "The runs cover different steps, and only those that both cover are compared."
         if not self.paces.are_alike:
-            yield "Where the runs were checked at different steps, pace is relative to the median module's."
+            yield "Where the checks differ in length, pace is relative to the median module's."
         for one, other in pair.both_ways():
             if alone := sorted(one.names - other.names):
-                yield f"Only {one.label} has {counted(len(alone), 'tensor')}, such as {collapse(alone)[0]}."
-        first, second = self.runs
-        if reshaped := [
-            a for a, b in self.shared if first.tensors[a].shape != second.tensors[b].shape
-        ]:
-            yield f"The shapes differ for {counted(len(reshaped), 'tensor')}, such as {collapse(reshaped)[0]}."
+                yield f"Only {one.label} has {_some(alone)}."
+        first, second = (run.tensors for run in self.runs)
+        if reshaped := [a for a, b in self.shared if first[a].shape != second[b].shape]:
+            yield f"The shapes differ for {_some(reshaped)}."
         rules = [{f.rule for f in run.findings if f.reaches("warning")} for run in self.runs]
         if both := sorted(rules[0] & rules[1]):
             yield f"Both runs have findings of: {', '.join(both)}."
         ours, theirs = (run.options for run in self.runs)
         for name in (name for name in ours if ours[name] != theirs.get(name, ours[name])):
             yield f"The option {name} is {ours[name]!r} in A and {theirs[name]!r} in B."
+
+
+def _some(names: list[str]) -> str:
+    return f"{counted(len(names), 'tensor')}, such as {collapse(names)[0]}"

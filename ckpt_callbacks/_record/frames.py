@@ -96,7 +96,7 @@ class FrameMaker:
         codes = [reasons.setdefault(judgement.reason, len(reasons)) for judgement in judgements]
         padding = [0] * len(unread)
         states = [live.get(name) for name in names]
-        tensors = _columns(check.tensors.values(), _TENSOR_FIGURES, len(names)) | {
+        tensors: Columns = _columns(check.tensors.values(), _TENSOR_FIGURES, len(names)) | {
             "tensor": np.array([place[name] for name in names], np.int64),
             "state": np.array([j.state for j in judgements] + [ABSENT] * len(unread), np.int8),
             "reason": np.array(codes + padding, np.int64),

@@ -144,7 +144,7 @@ class History:
     @cached_property
     def tensors(self) -> dict[str, TensorFacts]:
         """As each was last seen, in the order of the columns."""
-        facts = {}
+        facts: dict[str, TensorFacts] = {}
         for table in dict.fromkeys(each.table for each in self.activity):
             rows = map(
                 TensorFacts, table.shape, table.dtype, table.kind, table.category, table.values

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from ckpt_callbacks._core.model.names import owner_of
 from ckpt_callbacks._core.model.roles import expert_layer
+from ckpt_callbacks._core.pace import STILL, Pace
 from ckpt_callbacks._record.history import History
-from ckpt_callbacks._rules.runs import STILL, Pace
 
 Floats = NDArray[np.float64]
 _TWICE = math.log(2)
@@ -40,14 +40,15 @@ def spans(run: History, has_steps: bool) -> NDArray[np.int64]:
     """Where each check starts and ends."""
     if has_steps:
         return np.array([(check.step_before, check.step) for check in run.checks], np.int64)
-    return np.arange(len(run.checks))[:, None] + np.array([0, 1])
+    return np.array([(index, index + 1) for index in range(len(run.checks))], np.int64)
 
 
 def have_steps(*runs: History) -> bool:
-    return all(
-        run.steps and all(c.step_before is not None and c.step_before < c.step for c in run.checks)  # type: ignore[operator]
-        for run in runs
+    checks = (check for run in runs for check in run.checks)
+    lengths = (
+        None not in (c.step_before, c.step) and (c.step or 0) > (c.step_before or 0) for c in checks
     )
+    return all(run.steps for run in runs) and all(lengths)
 
 
 def compare_paces(first: History, second: History, names: Sequence[tuple[str, str]]) -> Paces:
@@ -99,7 +100,8 @@ def _windows(first: NDArray[np.int64], second: NDArray[np.int64]) -> NDArray[np.
     )
     lengths = coarse[:, 1] - coarse[:, 0]
     # A run's last check may cover a single step.
-    return coarse[(lengths > 0) & (4 * lengths >= np.median(lengths[lengths > 0].tolist() or [0]))]
+    usual = np.median(lengths[lengths > 0].tolist() or [1])
+    return np.compress(4 * lengths >= usual, coarse, axis=0)
 
 
 def _moved(

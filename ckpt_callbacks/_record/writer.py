@@ -29,7 +29,7 @@ class RecordWriter:
         self._blocks = self._tables = 0
         self._table: TensorTable | None = None
         self._unwritten: dict[str, bytes] = {}  # kept, since a full disk may clear
-        self._written_attempt = b""
+        self._written_attempt, self._is_sound = b"", False
 
     @classmethod
     def carrying_on(cls, earlier: Record, folder: str, attempt: Attempt) -> "RecordWriter":
@@ -41,6 +41,7 @@ class RecordWriter:
             present = {}
         if present and not paths.is_same(path, earlier.path):  # another branch of the same run
             path, present = new_record_path(folder), {}
+        paths.make_folder(path)
         for name in () if present else earlier.lineage_files():
             content = paths.read_bytes(paths.join(earlier.path, name))
             paths.write_bytes(paths.join(path, name), content)
@@ -57,38 +58,45 @@ class RecordWriter:
         rows = sum(len(each.tensors["tensor"]) for each, _ in self._block)
         is_full = rows >= _MOST_ROWS or len(self._block) >= _MOST_CHECKS
         if self._block and (is_full or frame.table is not self._table):
-            # Checks that could not be written by now are given up, or memory would grow.
-            table = storage.table_name(self.number, self._tables)
-            self._unwritten = {n: content for n, content in self._unwritten.items() if n == table}
+            self._unwritten.clear()  # what is unwritten by now is lost, or memory would grow
             if replaces_last:
+                self._stage_table()
                 self._stage_block()
             self._block, self._blocks = [], self._blocks + 1
         if frame.table is not self._table:
             self._table, self._tables = frame.table, self._tables + 1
-            name = storage.table_name(self.number, self._tables)
-            self._unwritten[name] = storage.json_bytes(frame.table)
+            self._stage_table()
         self._block.append((frame, storage.header_json(frame)))
         self._stage_block()
 
     def flush(self) -> None:
         """In an order that leaves a whole record, wherever the process is killed."""
-        if not self._written_attempt:
+        is_sound, self._is_sound = self._is_sound, False
+        if not is_sound:  # it is new, or its folder may have been deleted
+            paths.make_folder(self.path)
+            self._written_attempt = b""
             self._write_attempt()
-        for name in list(self._unwritten):
+            self._stage_table()
+        for name in sorted(self._unwritten, key=lambda name: not name.endswith(".json")):
             paths.write_bytes(paths.join(self.path, name), self._unwritten[name])
             del self._unwritten[name]
         if self._block:
             self.attempt.blocks = self._blocks + 1
         self._write_attempt()
+        self._is_sound = True
 
     def release(self) -> None:
         """No more checks will come. Findings on a last save still may."""
         self._block, self._table, self._unwritten = [], None, {}
 
+    def _stage_table(self) -> None:
+        if self._table is not None:
+            name = storage.table_name(self.number, self._tables)
+            self._unwritten[name] = storage.json_bytes(self._table)
+
     def _stage_block(self) -> None:
         frames, headers = zip(*self._block, strict=True)
         name = storage.block_name(self.number, self._blocks + 1)
-        self._unwritten.pop(name, None)  # it must follow its table
         self._unwritten[name] = storage.block_bytes(frames, headers, self._tables)
 
     def _write_attempt(self) -> None:

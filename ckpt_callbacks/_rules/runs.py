@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ckpt_callbacks._core.dictlike import DictLike
 from ckpt_callbacks._core.model.roles import expert_layer
+from ckpt_callbacks._core.pace import STILL, Pace
 from ckpt_callbacks._core.text import counted, listed, printable
 from ckpt_callbacks._rules.rule import Claims, Rule, claim
 
@@ -50,7 +50,6 @@ PACE_DIFFERS = Rule(
     shows="other",
 )
 
-STILL = 1000.0  # stands for the ratio where only one run moves
 _WARNING_RATIO = 3.0
 _MOST_LAYERS = 5
 
@@ -64,29 +63,6 @@ class RunSide(NamedTuple):
     learning: Sequence[str]
     stopped: Mapping[str, str]  # with the check by which each did
     idle: frozenset[str]  # frozen, or never learned
-
-
-@dataclass(frozen=True, kw_only=True)
-class Pace(DictLike):
-    """Tensors of one layer that move further in the second run, or less far."""
-
-    layer: str
-    ratio: float  # second over first, where it begins
-    step: int | None  # from which on
-    since: str
-    until: str | None  # None if it lasts
-    learning_rate_ratio: float | None
-    names: list[str]
-
-    @property
-    def factor(self) -> float:
-        return max(self.ratio, 1 / self.ratio)
-
-    @property
-    def in_words(self) -> str:
-        if self.factor >= STILL / 2:
-            return "alone moves" if self.ratio > 1 else "stands still"
-        return f"{self.factor:.3g}x {'faster' if self.ratio > 1 else 'slower'}"
 
 
 @dataclass(frozen=True)
@@ -150,7 +126,8 @@ def pace_differs(pair: RunPair) -> Claims:
         fix = "compare the runs' learning rates, schedules and loss weights."
         if rates := pace.learning_rate_ratio:
             high = pair.second if rates > 1 else pair.first
-            fix = f"check its learning rate, which is {max(rates, 1 / rates):.3g} times as high in {high.label}."
+            factor = max(rates, 1 / rates)
+            fix = f"check its learning rate, which is {factor:.3g} times as high in {high.label}."
         # The first stays first, also where what it set off has grown larger.
         warns = pace.factor >= _WARNING_RATIO or (is_grave and not index)
         yield claim("warning" if warns else "info", pace.names, message, fix)

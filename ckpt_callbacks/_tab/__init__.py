@@ -1,4 +1,4 @@
-"""The "Parameter updates" tab. TensorBoard imports this as it starts, so it must do next to nothing."""
+"""Our tab. TensorBoard imports this as it starts, so it must do next to nothing."""
 
 from importlib import import_module
 from typing import Any

@@ -119,6 +119,8 @@ def _found(folder: str, root: str) -> Iterator[str]:
 
 
 def _message(text: str) -> Page:
-    style = "margin: 2em; font: 15px system-ui, sans-serif"
-    html = f'<!doctype html><meta name="color-scheme" content="light dark"><p style="{style}">{escape(text)}</p>'
+    html = (
+        '<!doctype html><meta name="color-scheme" content="light dark">'
+        f'<p style="margin: 2em; font: 15px system-ui, sans-serif">{escape(text)}</p>'
+    )
     return Page(html, "default-src 'none'; style-src 'unsafe-inline'")

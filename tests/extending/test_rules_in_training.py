@@ -190,7 +190,8 @@ def test_parameters_say_what_the_run_knows(watch):
 
     states = checks[0].parameters
     assert list(states) == [name for name, _ in model.named_parameters()]
-    assert {name: tuple(state) for name, state in states.items() if "weight" in name} == {
+    assert states["norm.weight"][:4] == ((16,), "float32", "norm", "norm")
+    assert {name: state[4:] for name, state in states.items() if "weight" in name} == {
         "body.weight": (True, True, 0.5, "present", True, 0),
         "norm.weight": (False, None, None, None, False, 0),
         "head.weight": (True, False, None, "present", False, 4),

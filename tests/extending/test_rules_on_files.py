@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ckpt_callbacks import ParamUpdateMonitor, ParamUpdateWarning, compare
-from ckpt_callbacks._record.history import tensor_states
+from ckpt_callbacks._record.states import judge_tensors
 from ckpt_callbacks.rules import rule
 from tests.extending.rules import always, broken, found, head_runs_away, yielding
 
@@ -101,7 +101,7 @@ def test_a_returned_answer_is_explained(answer):
 def test_a_page_still_shows_that_a_named_tensor_did_not_move():
     report = moved(0, rules=[yielding([(["body.weight", "head.weight"], "Both.")])])
 
-    assert [state.word for state, _ in tensor_states(report)] == ["flagged", "frozen"]
+    assert [each.state.word for each in judge_tensors(report)] == ["flagged", "frozen"]
 
 
 def test_a_rule_can_be_made_from_any_callable_and_pickled():

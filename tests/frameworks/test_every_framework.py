@@ -172,7 +172,7 @@ def test_without_tensorboard_events_go_under_runs(framework, capsys, event_folde
     [(_, speedup)] = curves["device/bf16_speedup"]
     assert speedup == pytest.approx(monitor.device_report.bf16_speedup)
     assert torch.__version__ in texts(folder)["device"][0]
-    assert printed.count(folder) == 1
+    assert printed.count(f"{folder}\n") == 1
     assert "trainable  4 tensors, 280 values (89.7%): linear, head" in printed
     assert "frozen     2 tensors, 32 values (10.3%): norm" in printed
     assert monitor.device_report.name in printed

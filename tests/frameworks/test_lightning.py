@@ -168,7 +168,7 @@ def test_the_tuners_trial_steps_do_not_count(way, capsys):
     trainer.fit(module)
 
     assert (monitor.report.step_before, monitor.report.step, rules(monitor)) == (0, 6, [])
-    assert capsys.readouterr().out.count("ParamUpdateMonitor:") == 1
+    assert capsys.readouterr().out.count("ParamUpdateMonitor: checks") == 1
 
 
 @pytest.mark.parametrize(

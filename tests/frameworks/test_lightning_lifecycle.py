@@ -136,7 +136,7 @@ def test_every_logger_gets_the_scalars(with_tensorboard, event_folders, capsys):
     assert folder.startswith("tb/" if with_tensorboard else "root/runs/")
     assert steps_of(scalars(folder)["update_rate/head"]) == [2, 5]
     assert {"device", "findings"} <= texts(folder).keys()
-    assert capsys.readouterr().out.count(folder) == 1
+    assert capsys.readouterr().out.count(f"--logdir {folder}") == 1
 
 
 def test_log_dir_may_be_the_loggers_own_folder():

@@ -165,7 +165,7 @@ def test_a_deleted_log_folder_costs_some_curves_and_no_check(framework):
     ):
         train(framework, model, {"log_dir": "curves", "every_n_steps": 2}, steps=12)
     assert sum(warning.category is ParamUpdateWarning for warning in caught) == 1
-    assert len(scalars("curves")["update_rate/all"]) == 3
+    assert len(scalars("curves")["update_rate/all"]) == 4
 
 
 def test_a_closed_console_costs_no_check():

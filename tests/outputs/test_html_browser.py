@@ -116,7 +116,7 @@ def test_the_table_sorts_searches_and_filters(show):
 def test_the_keyboard_reaches_a_cell_and_its_tensors(show):
     page = show(report_html(broken_report()))
     page.focus("#figure")
-    for key in ("Tab", "ArrowDown", "ArrowDown", "ArrowRight"):
+    for key in ("Tab", "Tab", "ArrowDown", "ArrowDown", "ArrowRight"):
         page.keyboard.press(key)
     assert page.inner_text("#tip strong") == "blocks.2 · mlp"
     page.keyboard.press("Enter")

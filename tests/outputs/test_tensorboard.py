@@ -1,4 +1,3 @@
-import re
 from dataclasses import replace
 from xml.etree import ElementTree
 
@@ -140,7 +139,7 @@ def test_device_text():
     assert {"Rank 1 is slow.\n", f"{report.name} (cpu)", "64 x 64"} <= set(found)
 
 
-def test_layout_charts_every_scalar_and_follows_unfreezing():
+def test_layout_follows_unfreezing_and_has_one_unsmoothed_line_in_each_chart():
     frozen = as_live(moved({"attn.weight": 1}), frozen=["mlp"])
     thawed = as_live(moved({"attn.weight": 1, "mlp.weight": 1}))
     with SummaryWriter("run") as writer:
@@ -149,12 +148,14 @@ def test_layout_charts_every_scalar_and_follows_unfreezing():
             dashboard.write_check(report, step)
     layouts = map(Layout.FromString, written("run/dashboard", "custom_scalars__config__"))
     later, earlier = sorted((layout.category for layout in layouts), key=len)
-    assert [[chart.title for chart in section.chart] for section in earlier[:-1]] == [
+    assert [[chart.title for chart in section.chart] for section in earlier] == [
         ["attention"],
         ["mlp (frozen)"],
+        ["all", "attention"],
+        ["all", "attention"],
     ]
-    shaded, overlaid = later
-    patterns = [chart.multiline.tag[0] for chart in overlaid.chart]
-    targets = [chart.margin.series[0].upper for chart in shaded.chart]
-    for tag in report_scalars(thawed):
-        assert sum(bool(re.match(pattern, tag)) for pattern in patterns) + (tag in targets) == 1
+    lines = [chart.margin.series for section in later for chart in section.chart]
+    assert [len(series) for series in lines] == [1] * 8
+    assert {tag for (s,) in lines for tag in (s.value, s.lower, s.upper)} <= set(
+        report_scalars(thawed)
+    )

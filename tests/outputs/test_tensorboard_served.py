@@ -84,13 +84,14 @@ def test_layouts_of_the_user_survive_and_ours_appears_once(load_fast):
         wait_for(f"{url}/data/runs", lambda runs: len(runs) == 4)
         layout = wait_for(
             f"{url}/data/plugin/custom_scalars/layout",
-            lambda layout: len(layout.get("category", [])) >= 4,
+            lambda layout: len(layout.get("category", [])) >= 5,
         )
     assert {section["title"]: len(section["chart"]) for section in layout["category"]} == {
         "written before": 1,
         "written after": 1,
         "Share of tensors changed. Shaded: did not change": 1,
-        "Parameter updates, with the categories overlaid": 5,
+        "Change relative to the weights (relative_update)": 2,
+        "Largest change (max_delta)": 2,
     }
 
 
@@ -111,14 +112,22 @@ def test_only_the_broken_category_of_the_broken_run_is_shaded(browser):
         page.on("pageerror", lambda error: errors.append(error))
         page.goto(f"{url}/#custom_scalars")
         shaded_runs = {}
-        for card in wait_for_all(page.locator("tf-custom-scalar-margin-chart-card"), 3):
+        cards = wait_for_all(page.locator("tf-custom-scalar-margin-chart-card"), 9)
+        for card in cards[:3]:
             areas = card.locator("path.area[d]")
             wait_for_all(areas, 2)
             title = card.locator(".heading-label.name").inner_text()
             shaded_runs[title] = sum(height > 1 for height in areas.evaluate_all(HEIGHTS))
         assert shaded_runs == {"attn": 1, "attn (c++": 0, "embedding (frozen)": 0}
-        overlay = page.locator("tf-custom-scalar-multi-line-chart-card").first
-        overlay.get_by_text("Matches (8)").wait_for()  # three categories and all, in two runs
+        # At the default smoothing, the stop is drawn where it happened: at 0 from step 30 on.
+        stopped = next(
+            c for c in cards[3:] if c.locator(".heading-label.name").inner_text() == "attn"
+        )
+        lines = wait_for_all(stopped.locator(".line-plot path.line[d]"), 4)
+        tails = [
+            {p.split(",")[1] for p in line.get_attribute("d").split("L")[2:]} for line in lines
+        ]
+        assert sorted(map(len, tails)) == [1, 1, 6, 6]
         assert not errors
 
         page.get_by_role("tab", name="text").click()

@@ -185,9 +185,8 @@ def test_rarely_routed_experts_are_mentioned():
 
 
 def test_every_single_process_rule_has_a_scenario():
-    elsewhere = [
-        rule.name for part in ("Saves", "The device", "Checkpoint files") for rule in SECTIONS[part]
-    ]
+    parts = ("Saves", "The device", "Checkpoint files", "Two runs")
+    elsewhere = [rule.name for part in parts for rule in SECTIONS[part]]
     assert {expected.rule for expected in BUGS.values()} == RULES.keys() - {
         *elsewhere,
         "rank-divergence",

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from ckpt_callbacks._core.pace import STILL
 from ckpt_callbacks._core.text import printable
 from ckpt_callbacks._outputs.html.data import CURVES, rounded
 from ckpt_callbacks._outputs.html.timeline import periods_of
 from ckpt_callbacks._record.differences import LABELS, Differences
 from ckpt_callbacks._record.pace import spans
-from ckpt_callbacks._rules.runs import STILL
 
 _MOST_GROUPS = 13
 

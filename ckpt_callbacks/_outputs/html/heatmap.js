@@ -77,7 +77,7 @@ function drawHeatMap(tensors, by, figure, onPick) {
   maps.classList.remove("compact", "upright");
   const heading = (name, column) => {
     const ids = groups.flatMap((row) => row[column].map((tensor) => tensor.id));
-    const button = html("button", { title: `List ${name} in every layer`, onclick: () => onPick(name, ids) }, name);
+    const button = html("button", { title: `List ${name} in every layer`, tabindex: -1, onclick: () => onPick(name, ids) }, name);
     return html("th", { scope: "col" }, button);
   };
   const headings = () => columns.map(heading);
@@ -85,6 +85,7 @@ function drawHeatMap(tensors, by, figure, onPick) {
     const size = Math.ceil(grid.length / blocks);
     const block = (_, index) => mapTable(headings(), grid, index * size, (index + 1) * size);
     maps.replaceChildren(...Array.from({ length: blocks }, block));
+    makeNavigable([[...maps.querySelectorAll("thead button")]]);
     if (maps.scrollWidth <= maps.clientWidth) return;
   }
   // Better patterns without words than a broken layer that is scrolled out of sight.

@@ -35,14 +35,6 @@ def report_html(report: Check) -> str:
     return run_page(History.of([report]), history=False).html
 
 
-def history_html(run: History) -> str:
-    return run_page(run).html
-
-
-def differences_html(found: Differences) -> str:
-    return differences_page(found).html
-
-
 def notebook_html(report: Check) -> str:
     """The verdict, findings and categories, with no script and no style sheet."""
     return _templates().get_template("notebook.html").render(run=History.of([report]))

@@ -2,10 +2,10 @@
 
 from rich.text import Text
 
+from ckpt_callbacks._core.pace import Pace
 from ckpt_callbacks._core.text import printable
 from ckpt_callbacks._outputs.terminal import layout
 from ckpt_callbacks._record.differences import LABELS, Differences
-from ckpt_callbacks._rules.runs import Pace
 
 _MOST_LAYERS = 30
 

@@ -1,7 +1,7 @@
 """A whole run in a terminal: the verdict, each cause once, then its checks and its layers."""
 
-import os
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path, PurePath
 
 import numpy as np
@@ -28,8 +28,9 @@ _MOST_NOTES = 10
 def history_lines(run: History, folder: str = "", most_checks: int | None = None) -> list[Text]:
     """Checkpoints are named from ``folder`` on, or else from the one that they share."""
     if not (folder or run.is_live) and run.checks:
-        shared = os.path.commonprefix([run.checks[0].before, *(c.after for c in run.checks)])
-        folder = os.path.dirname(shared)  # noqa: PTH120
+        paths = [run.checks[0].before, *(check.after for check in run.checks)]
+        levels = zip(*(path.split("/")[:-1] for path in paths), strict=False)
+        folder = "/".join(level[0] for level in takewhile(lambda each: len(set(each)) == 1, levels))
     sections = [_opening(run), *(_cause_lines(cause, run, folder) for cause in run.causes)]
     if run.checks:
         sections += [_checks(run, folder, most_checks), _categories(run), _layers(run)]
@@ -138,7 +139,7 @@ def _layers(run: History) -> list[Text]:
     texts: list[list[Text]] = [[] for _ in labels]
     for (word, style), names in groups.items():
         counts = np.bincount([run.layers.row_of[name] for name in names] or [len(labels)])
-        for layer in np.flatnonzero(counts[: len(labels)]):
+        for layer in np.flatnonzero(counts[: len(labels)]).tolist():
             texts[layer].append(Text(f"{counts[layer]:,} {word}", style))
     ends = [0, run.last_full]
     updates = np.where(run.learning[ends], run.figure("relative_update")[ends], np.nan)

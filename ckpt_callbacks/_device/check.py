@@ -84,7 +84,7 @@ def _attempt(
     if device.type not in _TIMED_TYPES:
         return f"{device.type} devices are not supported"
     try:
-        return time_matmul(device, seconds, size, runs)
+        return time_matmul(device, seconds, size, runs, quick=seconds == _STARTUP_SECONDS)
     except (RuntimeError, MemoryError) as error:
         return _first_line(error)
 

@@ -13,6 +13,8 @@ from ckpt_callbacks._device.hardware import free_memory, tf32_matmul
 _BYTES_PER_VALUE = 2 * (4 + 2)  # an operand and a result, in both precisions
 _SMALLEST_SIZE = 64
 _USUAL_RUNS = 10
+_QUICK_RUNS = 6
+_QUICK_SIZE = 512
 _RUNS_WORTH_A_LARGER_SIZE = 4  # the warm-up included
 
 
@@ -33,7 +35,12 @@ def fits(device: torch.device, size: int) -> bool:
 
 
 def time_matmul(
-    device: torch.device, seconds: float, size: int | None = None, runs: int | None = None
+    device: torch.device,
+    seconds: float,
+    size: int | None = None,
+    runs: int | None = None,
+    *,
+    quick: bool = False,
 ) -> Timing:
     """Whichever of ``size`` and ``runs`` is not given is chosen so as to take ``seconds``."""
     try:
@@ -41,9 +48,11 @@ def time_matmul(
             # Loading the maths libraries is no measure of speed, and training pays for it anyway.
             _time_size(device, _SMALLEST_SIZE, 1, inf)
             deadline = perf_counter() + seconds
-            plan = (runs, inf) if runs else (_USUAL_RUNS, deadline)
+            # A GPU takes milliseconds for the full check, and a CPU most of the time allowed.
+            quick &= device.type == "cpu"
+            plan = (runs, inf) if runs else (_QUICK_RUNS if quick else _USUAL_RUNS, deadline)
             if size is None:
-                timing = _time_or_shrink(device, _affordable_size(device, deadline), *plan)
+                timing = _time_or_shrink(device, _affordable_size(device, deadline, quick), *plan)
             else:
                 timing = _time_size(device, size, *plan)
             if device.type == "cuda" and tf32_matmul():
@@ -54,10 +63,11 @@ def time_matmul(
             torch.get_device_module(device).empty_cache()
 
 
-def _affordable_size(device: torch.device, deadline: float) -> int:
+def _affordable_size(device: torch.device, deadline: float, quick: bool) -> int:
     """Double the size while there is time and room: emulated bf16 can be 100 times slower."""
     # Twice the size is 8 times the work, and on a CPU it may also outgrow a cache.
     size, largest, growth = (128, 1024, 16) if device.type == "cpu" else (1024, 4096, 8)
+    largest = _QUICK_SIZE if quick else largest
     while size > _SMALLEST_SIZE and not fits(device, size):
         size //= 2
     while size < largest and fits(device, 2 * size):

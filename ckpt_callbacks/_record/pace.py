@@ -138,7 +138,7 @@ def _stretches(logs: Floats, oddness: Floats, rates: Floats) -> list[_Stretch]:
     for module, series in enumerate(logs.T):
         best = []
         for sign in (1, -1):
-            total = np.cumsum([0, *np.nan_to_num(sign * series - _TWICE).tolist()])
+            total = np.cumsum(np.nan_to_num(np.r_[0, sign * series - _TWICE]))
             gain = total - np.minimum.accumulate(total)
             if gain[end := int(gain.argmax())] >= needed:
                 best.append((end - int(total[end::-1].argmin()), end))

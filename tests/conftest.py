@@ -7,6 +7,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.s3 import s3  # noqa: F401 (a fixture)
+
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 # Test models are tiny, and thread pools only make parallel workers fight for the cores.
@@ -26,7 +28,10 @@ SLOW = [
         "frameworks/test_misuse.py",
         "live/test_only_watches.py",
         "outputs/test_html_browser.py",
+        "outputs/test_html_exploring.py",
+        "outputs/test_tab.py",
         "outputs/test_tensorboard_served.py",
+        "record/test_processes.py",
         "scenarios/test_architectures.py",
         "test_device.py",
         "test_docs.py",

@@ -109,7 +109,9 @@ class TensorBoardSink(Sink):
     def write_verdict(self, verdict: Verdict, step: int) -> None:
         title = "OK" if verdict.level == "ok" else "Inconclusive"
         self._draw(verdict.findings, verdict.level, title, [f"{verdict.summary}."], step)
-        self._write({}, _VERDICT, code_block(closing_lines(verdict, None)), step)
+        parts = [code_block(closing_lines(verdict, None))]
+        parts += [_findings_markdown(verdict.findings)] if verdict.findings else []
+        self._write({}, "findings", "\n\n".join(parts), step)
 
     def _draw(
         self, findings: Sequence[Finding], level: str, title: str, lines: list[str], step: int

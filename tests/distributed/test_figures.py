@@ -177,3 +177,24 @@ def test_it_only_watches(layout):
 @pytest.mark.parametrize("layout", COMMON)
 def test_nccl(layout):
     check(layout, backend="nccl")
+
+
+def _recorded(layout):
+    model = LAYOUTS[layout](Net())
+    optimizer = adamw(model.parameters())
+    with ParamUpdateMonitor(model, optimizer, **OPTIONS | {"log_dir": "logs"}) as monitor:
+        for step in range(8):
+            model(batch(step)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            monitor.step()
+    torch.distributed.barrier()
+    content = monitor.record and report("logs")
+    return content, monitor.report, len(list(Path("logs").glob("param-updates-*")))
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
+def test_rank_0_alone_keeps_the_record_and_it_holds_whole_tensors(layout):
+    (content, last, records), (other, _, _) = quietly(_recorded, layout)
+    assert (records, other, content["step"]) == (1, None, 8)
+    assert content["curves"]["all"]["relative_update"][-1] == last.summary.relative_update

@@ -23,7 +23,7 @@ HEIGHTS = "areas => areas.map(area => area.getBBox().height)"
 
 
 @contextmanager
-def tensorboard(logdir, load_fast="auto"):
+def tensorboard(logdir, load_fast="auto", log=None):
     options = ["--logdir", logdir, "--host", "127.0.0.1", "--port", "0", "--load_fast", load_fast]
     command = [sys.executable, "-m", "tensorboard.main", *options, "--reload_interval", "1"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
@@ -32,6 +32,8 @@ def tensorboard(logdir, load_fast="auto"):
             yield next(filter(None, urls))[0]
         finally:
             server.terminate()
+            if log is not None:
+                log += server.stderr
 
 
 def wait_for(url, is_loaded):
@@ -131,4 +133,4 @@ def test_only_the_broken_category_of_the_broken_run_is_shaded(browser):
         assert not errors
 
         page.get_by_role("tab", name="text").click()
-        wait_for_all(page.locator("tf-text-loader h3", has_text="no-gradient"), 1)
+        wait_for_all(page.locator("tf-text-loader h3", has_text="no-gradient"), 2)

@@ -79,7 +79,7 @@ def accelerated():
 
 
 def store_states(folder):
-    """The transformers Trainer's checkpoints hold no state of the monitor's."""
+    """The transformers Trainer's checkpoints hold the same file as Accelerate's."""
     monitor = for_lightning.ParamUpdateMonitor(**OPTIONS)
     fit(monitor, STEPS).save_checkpoint(folder / "lightning.ckpt")
 

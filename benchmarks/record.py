@@ -65,11 +65,12 @@ def write(folder, tensors, count):
     for index in range(count):
         sink.add(replace(next(checks), step_before=50 * index, step=50 * index + 50))
     sink.end("finished")
+    milliseconds = 1000 * (time.perf_counter() - start) / count
     files = list(Path(sink.path).iterdir())
     size = sum(file.stat().st_size for file in files)
     print(
         f"{tensors:,} tensors, {count:,} checks: {size / tensors / count:.0f} bytes a tensor a "
-        f"check in {len(files):,} files; {1000 * (time.perf_counter() - start) / count:.1f} ms a check",
+        f"check in {len(files):,} files; {milliseconds:.1f} ms to add a check",
         flush=True,
     )
 

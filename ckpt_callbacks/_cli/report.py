@@ -51,12 +51,20 @@ def report(
             None if html is None else lambda: console.save_page(html, _page(result).html),
         )
     status = console.exit_status(result.findings, fail_on.value)
+    if problem := _problem(result, has_failed=bool(status)):
+        console.tell(f"Error: {problem}")
+    raise typer.Exit(status if is_written and not problem else console.BAD_INPUT)
+
+
+def _problem(result: History | Differences, *, has_failed: bool) -> str:
+    """Why the result must not pass a gate, whatever its findings."""
     if result.damage:
-        console.tell(f"Error: a record is damaged; what is whole is shown. {result.damage[0]}")
-    elif not (status or first.checks):
-        console.tell("Error: the record holds no check, so nothing is known of the weights.")
-    is_whole = is_written and not result.damage and (status or first.checks)
-    raise typer.Exit(status if is_whole else console.BAD_INPUT)
+        return f"a record is damaged; what is whole is shown. {result.damage[0]}"
+    if isinstance(result, Differences):
+        return "" if has_failed else result.doubt
+    if result.skipped:
+        return f"a checkpoint could not be compared. {result.skipped[0]}"
+    return "" if has_failed or result.checks else "the record holds no check of the weights."
 
 
 def _show(result: History | Differences, as_json: bool) -> bool:

@@ -16,6 +16,7 @@ class Pace(DictLike):
     step: int | None  # from which on
     since: str
     until: str | None  # None if it lasts
+    share: float  # of the steps compared
     learning_rate_ratio: float | None
     names: list[str]
 

@@ -105,6 +105,15 @@ def absolute(path: str) -> str:
     return path if is_remote(path) else os.path.abspath(path)  # noqa: PTH100
 
 
+def server_of(path: str) -> str:
+    """``s3://bucket``, with any user and password. Nothing for a local path."""
+    return "/".join(segments(path)[:3]) if is_remote(path) else ""
+
+
+def without_password(path: str) -> str:
+    return re.sub(r"://[^/]*@", "://", path) if is_remote(path) else path
+
+
 def is_same(path: str, other: str) -> bool:
     if is_remote(path) or is_remote(other):
         return path.rstrip("/") == other.rstrip("/")

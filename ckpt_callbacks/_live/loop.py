@@ -77,7 +77,7 @@ class LoopAdapter(Adapter, NotForLightning, NotForTransformers):
     def state_dict(self) -> dict[str, Any]:
         """The step count and the findings, as primitives to save with a checkpoint."""
         state = self._monitor.run.state() if self._monitor else SavedState(findings=self.findings)
-        return state.to_dict()
+        return state.with_fixed_keys()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if self._monitor is not None:

@@ -4,7 +4,13 @@ from ckpt_callbacks._live.framework import Framework
 from ckpt_callbacks._live.options import MonitorOptions
 from ckpt_callbacks._live.run import Run
 from ckpt_callbacks._live.saves.saves import Saves
-from ckpt_callbacks._live.startup import DeviceCheck, greeting, require_matches, watched
+from ckpt_callbacks._live.startup import (
+    DeviceCheck,
+    greeting,
+    model_digest,
+    require_matches,
+    watched,
+)
 from ckpt_callbacks._live.state import SavedState
 from ckpt_callbacks._live.steps.counter import BatchOutcome
 from ckpt_callbacks._live.steps.hooks import is_capturing
@@ -84,7 +90,8 @@ class Monitor:
         if met and self._device is not None:
             self._device.compare_ranks()
         outcome = self._judge(met, logged=False, final=False)
-        run.publisher.record.attempt.watched = watched(run)
+        attempt = run.publisher.record.attempt
+        attempt.model, attempt.watched = model_digest(run), watched(run)
         run.publisher.say(greeting(run, self._device, run.publisher.open(framework.logging)))
         return outcome
 

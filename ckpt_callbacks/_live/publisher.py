@@ -74,9 +74,10 @@ class Publisher:
         _UNCLOSED.discard(self)
         record, sinks = self.record, self._sinks
         self._sinks = {record: sinks[record]} if sinks else {}
-        if not sinks or not (record.has_begun or self.has_news):
-            self.results.record = None
-            record.open(lambda: None, None)
+        if not (record.has_begun or self.has_news):
+            self._write(lambda _: record.end_unused(ending))
+            return
+        if not sinks:
             return
         ending = "stopped" if self._raised_at == self._schedule.step else ending
         try:

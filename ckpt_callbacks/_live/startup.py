@@ -1,6 +1,7 @@
 """The start of a run: the device check, and the few lines that say what will train."""
 
 import shlex
+import zlib
 from collections.abc import Sequence
 
 import torch
@@ -53,6 +54,11 @@ def _tensors(run: Run) -> list[tuple[TensorInfo, bool]]:
     trainable = set(names_of(run.learning.evidence.trainable))
     shared = [(info, info.name in trainable) for info in run.learning.infos]
     return shared or [(e.info, e.shard.tensor.requires_grad) for e in run.index.entries.values()]
+
+
+def model_digest(run: Run) -> str:
+    shapes = sorted((info.name, info.shape) for info, _ in _tensors(run) if not info.unregistered)
+    return f"{zlib.crc32(ascii(shapes).encode()):08x}"
 
 
 def watched(run: Run) -> dict[str, str]:

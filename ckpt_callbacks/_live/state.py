@@ -2,7 +2,8 @@
 
 import json
 import warnings
-from collections.abc import KeysView, Mapping
+from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
@@ -25,11 +26,14 @@ class SavedState(DictLike):
     version: int = VERSION
     record: str | None = None  # the file of this attempt in the run's record
 
-    def keys(self) -> KeysView[str]:
-        # torch.distributed.checkpoint refuses to load a key that an older checkpoint lacks.
-        return {
-            key: None for key in self.__dataclass_fields__ if key != "record" or self.record
-        }.keys()
+    def with_fixed_keys(self) -> dict[str, Any]:
+        """torch.distributed.checkpoint refuses to load a key that a checkpoint lacks.
+
+        So the record is an attribute, as a module's metadata is. torch.save keeps it.
+        """
+        state = OrderedDict(self.to_dict())
+        vars(state)["record"] = state.pop("record")
+        return state
 
 
 def read_state(stored: Mapping[str, Any]) -> SavedState | None:
@@ -40,7 +44,8 @@ def read_state(stored: Mapping[str, Any]) -> SavedState | None:
         findings = [Finding(**finding) for finding in stored["findings"]]
         if unknown := [f.severity for f in findings if f.severity not in get_args(Severity)]:
             raise ValueError(f"it has a finding of the level {unknown[0]!r}")
-        record = str(stored["record"]) if stored.get("record") else None
+        record = stored.get("record", getattr(stored, "record", None))
+        record = record if isinstance(record, str) else None
         return SavedState(int(stored["step"]), bool(stored["has_learned"]), findings, record=record)
     except (KeyError, TypeError, ValueError) as error:
         _warn_unreadable(error)

@@ -41,6 +41,7 @@ def run_json(run: History) -> dict[str, Any]:
 def differences_json(found: Differences) -> dict[str, Any]:
     return {
         "schema": 1,
+        "conclusive": not found.doubt,
         "summary": found.summary,
         "findings": [finding.to_dict() for finding in found.findings],
         "layers": [pace.to_dict() for pace in found.paces.worst_first],

@@ -1,7 +1,10 @@
 """Where two runs differ, worst first."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+
+import numpy as np
 
 from ckpt_callbacks._core.finding import Finding, Override, apply_severity
 from ckpt_callbacks._core.model.names import as_saved
@@ -9,6 +12,7 @@ from ckpt_callbacks._core.model.patterns import Patterns
 from ckpt_callbacks._core.repeats import Reported
 from ckpt_callbacks._core.text import collapse, counted, printable
 from ckpt_callbacks._errors import CheckpointError
+from ckpt_callbacks._files.paths import absolute
 from ckpt_callbacks._record.history import History
 from ckpt_callbacks._record.outcome import Tally
 from ckpt_callbacks._record.pace import compare_paces, have_steps, spans
@@ -63,32 +67,64 @@ class Differences:
 
     @property
     def summary(self) -> str:
-        grave = any(finding.reaches("warning") for finding in self.findings)
-        text = "the runs differ" if grave else "the same tensors learn, at a similar pace"
-        text += f", in {counted(len(self.shared), 'tensor')} compared" if grave else ""
+        if any(finding.reaches("warning") for finding in self.findings):
+            text = f"the runs differ, in {counted(len(self.shared), 'tensor')} compared"
+        elif self.doubt:
+            return f"no difference was found, but {self.doubt}"
+        else:
+            text = "the same tensors learn, at a similar pace"
         if self.span and self._has_steps:
             text += f" from step {self.span[0]:,} to {self.span[1]:,}"
         return text
 
+    @property
+    def doubt(self) -> str:
+        """Why finding no difference would prove nothing."""
+        if self.span is None:
+            return "the runs share no steps"
+        for label, run in zip(LABELS, self.runs, strict=True):
+            ends_first = spans(run, self._has_steps)[-1, 1] == self.span[1]
+            if run.damage or run.skipped:
+                return f"a part of {label} could not be read"
+            if not run.verdict.learned:
+                return f"nothing learned in {label}"
+            if ends_first and run.verdict.ended not in ("finished", None):
+                return f"{label} was not watched to its end"
+        return ""
+
     def _side(self, index: int, renamed: Mapping[str, str]) -> RunSide:
-        run, tally = self.runs[index], Tally()
-        for check, (start, end) in zip(run.activity, spans(run, self._has_steps), strict=True):
-            if self.span is None or (start < self.span[1] and end > self.span[0]):
-                tally.add(check)
+        run, (low, high) = self.runs[index], self.span or (0, math.inf)
+        starts, ends = spans(run, self._has_steps).T
+        touching = np.flatnonzero((starts < high) & (ends > low)).tolist()
+        inside = [i for i in touching if low <= starts[i] and ends[i] <= high] or touching
+        widely, surely = _tally(run, touching).outcome(), _tally(run, inside)
+        names = [name for name in surely.column_of if not self._ignore.matches(name)]
 
-        def kept(names: list[str]) -> list[str]:
-            return [renamed.get(n, n) for n in names if not self._ignore.matches(n)]
+        def last_learning(checks: Iterable[int]) -> dict[str, int]:
+            last = np.full(len(run.tensors), -1)
+            for check in checks:
+                last[run.learning[check]] = check
+            return dict(zip(run.tensors, last.tolist(), strict=True))
 
-        outcome = tally.outcome()
-        frozen = set(outcome.frozen)
-        trainable = kept([name for name in tally.column_of if name not in frozen])
+        def theirs(name: str) -> str:
+            return renamed.get(name, name)
+
+        own, proven, last = surely.tensors, last_learning(inside), last_learning(touching)
         return RunSide(
             label=LABELS[index],
-            names=frozenset(kept(list(tally.column_of))),
-            trainable=trainable if run.is_live else None,
-            learning=kept(outcome.learning),
-            stopped={name: stop.check for stop in outcome.stopped for name in kept(stop.names)},
-            idle=frozenset(kept(outcome.never_learned + outcome.frozen)),
+            names=frozenset(theirs(name) for name in run.tensors if not self._ignore.matches(name)),
+            is_live=run.is_live,
+            trainable=[theirs(name) for name in names if own["trainable"][surely.column_of[name]]],
+            frozen=frozenset(map(theirs, widely.frozen)),
+            learned={
+                theirs(name): int(starts[proven[name]])
+                for name in names
+                if own["checks_learning"][surely.column_of[name]]
+            },
+            stopped={
+                theirs(n): (int(ends[last[n]]), run.labels[last[n]]) for n in widely.stopped_names
+            },
+            idle=frozenset(map(theirs, widely.never_learned + widely.frozen)),
         )
 
     def _one_sided_findings(self) -> Iterator[Finding]:
@@ -116,6 +152,9 @@ class Differences:
             yield from (f"{label}: {note}" for note in run.notes)
             if run.verdict.ended != "finished":
                 yield f"{label} has not run to its end."
+        records = [(absolute(r.record.path), r.record.last_number) for r in self.runs if r.record]
+        if len(set(records)) < len(records):
+            yield "A and B are the same record."
         if self.span is None:
             yield "The runs share no steps, so their pace is not compared."
         elif len({(run.tally.first_step, run.tally.step) for run in self.runs}) > 1:
@@ -134,6 +173,13 @@ class Differences:
         ours, theirs = (run.options for run in self.runs)
         for name in (name for name in ours if ours[name] != theirs.get(name, ours[name])):
             yield f"The option {name} is {ours[name]!r} in A and {theirs[name]!r} in B."
+
+
+def _tally(run: History, checks: Iterable[int]) -> Tally:
+    tally = Tally()
+    for check in checks:
+        tally.add(run.activity[check])
+    return tally
 
 
 def _some(names: list[str]) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -137,6 +137,20 @@ class FrameMaker:
         if self._expect_frozen.matches(name):
             return False
         return bool(check.parameters) or not is_statistic(name, check.tensors[name], check.tensors)
+
+
+def with_frozen_meanwhile(frame: Frame, early: Frame) -> Frame:
+    """Tensors that learned at an early check keep its figures, if they have been frozen since."""
+    learned = early.tensors["learning"] > 0
+    kept = learned & ~np.isin(early.tensors["tensor"], frame.tensors["tensor"])
+    if frame.table is not early.table or not kept.any():
+        return frame
+    rows = {name: column[kept] for name, column in early.tensors.items()}
+    rows["reason"][:] = len(frame.header.reasons)
+    return frame._replace(
+        header=replace(frame.header, reasons=[*frame.header.reasons, "then frozen"]),
+        tensors={name: np.concatenate([own, rows[name]]) for name, own in frame.tensors.items()},
+    )
 
 
 def group_figures(row: Iterable[float]) -> GroupFigures:

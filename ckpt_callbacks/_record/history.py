@@ -1,7 +1,7 @@
 """A run's checks lined up tensor by tensor, whether they come from a record or from memory."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from ckpt_callbacks._record.frames import GROUP_FIGURES, Frame, FrameMaker, grou
 from ckpt_callbacks._record.outcome import Activity, Tally, check_label
 from ckpt_callbacks._record.reader import Record
 from ckpt_callbacks._record.states import ABSENT
+from ckpt_callbacks._record.storage import Attempt
 from ckpt_callbacks._record.verdict import Verdict
 
 MOST_CELLS = 500_000_000  # checks times tensors
@@ -67,6 +68,7 @@ class History:
         self.steps = steps if rising else None
         attempts = list(filter(None, record.attempts.values())) if record else []
         self.notes = list(dict.fromkeys([*notes, *(n for each in attempts for n in each.notes)]))
+        self.notes += [*record.taken_back(), *self._gaps(attempts)] if record else []
         self.skipped = [*skipped, *(error for each in attempts for error in each.skipped)]
         self.options = attempts[-1].options if attempts else {}
         self.damage = record.damage if record else []
@@ -139,6 +141,7 @@ class History:
             is_live=self.is_live,
             ended=latest.ended if latest else "finished",
             is_whole=not self.damage,
+            skipped=len(self.skipped),
         )
 
     @cached_property
@@ -221,6 +224,19 @@ class History:
                 told.add(finding)
                 episodes.append(Episode(finding, finding, [self._check_at(finding.step)]))
         return episodes
+
+    def _gaps(self, attempts: Sequence[Attempt]) -> Iterator[str]:
+        """A resume from between two checks leaves one."""
+        ends = [check.step for check in self.checks]
+        start = attempts[0].first_step if attempts and self.is_live else None
+        gaps = [
+            f"{end:,} to {check.step_before:,}"
+            for end, check in zip([start, *ends], self.checks, strict=False)
+            if end is not None and check.step_before is not None and end < check.step_before
+        ]
+        if gaps:
+            more = ", and more" if len(gaps) > 5 else ""
+            yield f"No check covers the steps from {', '.join(gaps[:5])}{more}."
 
     def _check_at(self, step: int | None) -> int:
         steps = self.steps or [check.step or 0 for check in self.checks]

@@ -186,6 +186,7 @@ def _by_layer(
                 step=start if has_steps else None,
                 since=label(start),
                 until=label(int(windows[last, 1])) if last < len(windows) - 1 else None,
+                share=(worst.last + 1 - worst.first) / len(windows),
                 learning_rate_ratio=math.exp(worst.rates) if badness(worst)[0] else None,
                 names=[name for each in sorted(alike) for name in members[each.module]],
             )

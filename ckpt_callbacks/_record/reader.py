@@ -60,6 +60,8 @@ class Record:
                 self._note(
                     f"attempt {number} lacks {missing:,} of its {expected:,} files of checks."
                 )
+            if attempt and attempt.has_lost_checks:
+                self._note(f"attempt {number} could not write some of its checks.")
             for block in blocks:
                 frames: list[Frame] = []
                 with self._surviving():
@@ -78,6 +80,16 @@ class Record:
             for number, attempt in self.attempts.items()
             if attempt is not None
         ]
+
+    def taken_back(self) -> Iterator[str]:
+        """A note for each attempt whose findings no longer count, so that none just vanishes."""
+        standing = {finding.rule for attempt in self.findings() for finding in attempt}
+        for name in (storage.attempt_name(n) for n in self.numbers if n < self.last_number):
+            with suppress(CheckpointError), self._reading(name) as content:
+                findings = storage.from_json(content, Attempt).findings
+                if gone := {f.rule for f in findings if f.reaches("warning")} - standing:
+                    rules = ", ".join(sorted(gone))
+                    yield f"A resume took back steps with {rules}. Report on {name} for them."
 
     def _list(self) -> list[re.Match[str]]:
         with blaming(self.path):
@@ -168,6 +180,8 @@ def open_record(given: str) -> tuple[Record, list[str]]:
         if not (entry.is_folder or is_own_file):
             raise FormatError("it is no record or log folder. For checkpoints, use `compare`")
         found = list(find_records(given if entry.is_folder else paths.parent(given)))
+        if named := FILE_NAME.fullmatch(entry.name):
+            return Record(paths.parent(given), int(named[1])), []
     if not found:
         raise fault(
             given,
@@ -184,12 +198,17 @@ def open_record(given: str) -> tuple[Record, list[str]]:
         raise CheckpointError(
             "\n".join([f"{printable(given)} holds {len(found):,} records. Choose one:", *listed])
         )
-    return newest(found), [f"This is the newest of the {len(found):,} records in {given}."]
+    return _newest(found), [f"This is the newest of the {len(found):,} records in {given}."]
 
 
-def newest(found: list[str]) -> Record:
-    """A record whose start is unknown may be the newest, and must not be passed over."""
-    return max(map(Record, found), key=lambda r: r.latest.started if r.latest else math.inf)
+def _newest(found: list[str]) -> Record:
+    def started(record: Record) -> float:
+        """One that cannot be read may be the newest, and must not be passed over."""
+        if record.latest is not None:
+            return record.latest.started
+        return max(entry.modified for entry in paths.listing(record.path).values())
+
+    return max(map(Record, found), key=started)
 
 
 def _name(path: str) -> str:

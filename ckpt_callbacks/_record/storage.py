@@ -8,7 +8,7 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -28,7 +28,7 @@ FILE_NAME = re.compile(
 )
 
 Ending = Literal["finished", "stopped", "interrupted", "switched off"]
-_Content = TypeVar("_Content")
+_Content = TypeVar("_Content", "Attempt", TensorTable)
 
 
 class VersionError(FormatError):
@@ -45,6 +45,8 @@ class Attempt(DictLike):
     follows: int | None = None  # the attempt that saved the checkpoint which this one loaded
     ended: Ending | None = None
     blocks: int = 0  # at least this many were written
+    has_lost_checks: bool = False  # because they could not be written
+    model: str = ""  # a digest of its tensors' names and shapes
     watched: dict[str, str] = field(default_factory=dict)  # as the start-up lines give it
     options: dict[str, Any] = field(default_factory=dict)
     device: DeviceReport | None = None
@@ -72,6 +74,8 @@ def json_bytes(content: Attempt | TensorTable) -> bytes:
 def from_json(content: bytes, kind: type[_Content]) -> _Content:
     data = json.loads(content)
     _require_version(data["version"])
+    if missing := [spec.name for spec in fields(kind) if spec.name not in data]:
+        raise FormatError(f"the file is damaged (it has no {missing[0]!r})")
     return parsed(data, kind)
 
 

@@ -22,7 +22,8 @@ class Verdict:
     step: int | None
     is_live: bool  # files do not show what was meant to train
     ended: Ending | None
-    is_whole: bool = True
+    is_whole: bool
+    skipped: int  # checkpoints that could not be compared
 
     @classmethod
     def of(
@@ -32,7 +33,8 @@ class Verdict:
         *,
         is_live: bool,
         ended: Ending | None,
-        is_whole: bool = True,
+        is_whole: bool,
+        skipped: int,
     ) -> "Verdict":
         return cls(
             findings=list(findings),
@@ -44,6 +46,7 @@ class Verdict:
             is_live=is_live,
             ended=ended,
             is_whole=is_whole,
+            skipped=skipped,
         )
 
     @property
@@ -52,7 +55,7 @@ class Verdict:
         levels = {finding.severity for finding in self.findings}
         if levels - {"info"}:
             return "error" if "error" in levels else "warning"
-        has_looked = self.is_whole and self.ended != "switched off"
+        has_looked = self.is_whole and not self.skipped and self.ended != "switched off"
         return (
             "ok" if has_looked and self.learned and not self.outcome.non_finite else "inconclusive"
         )

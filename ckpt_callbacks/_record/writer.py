@@ -50,7 +50,7 @@ class RecordWriter:
 
     @property
     def bookmark(self) -> str:
-        return paths.join(self.path, storage.attempt_name(self.number))
+        return paths.without_password(paths.join(self.path, storage.attempt_name(self.number)))
 
     def add(self, frame: Frame, *, replaces_last: bool = False) -> None:
         if replaces_last and self._block:
@@ -58,6 +58,7 @@ class RecordWriter:
         rows = sum(len(each.tensors["tensor"]) for each, _ in self._block)
         is_full = rows >= _MOST_ROWS or len(self._block) >= _MOST_CHECKS
         if self._block and (is_full or frame.table is not self._table):
+            self.attempt.has_lost_checks |= bool(self._unwritten) and not replaces_last
             self._unwritten.clear()  # what is unwritten by now is lost, or memory would grow
             if replaces_last:
                 self._stage_table()
@@ -101,5 +102,5 @@ class RecordWriter:
 
     def _write_attempt(self) -> None:
         if (content := storage.json_bytes(self.attempt)) != self._written_attempt:
-            paths.write_bytes(self.bookmark, content)
+            paths.write_bytes(paths.join(self.path, storage.attempt_name(self.number)), content)
             self._written_attempt = content

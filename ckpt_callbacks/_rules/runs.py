@@ -38,7 +38,10 @@ LEARNING_DIFFERS = Rule(
 PACE_DIFFERS = Rule(
     name="pace-differs",
     summary="A layer moves at least twice as far in one run as in the other.",
-    level="warning from 3 times as far, else info",
+    level=(
+        "warning from 3 times as far, if it lasts for half the run or the learning rate differs "
+        "too, and from 10 times otherwise; else info"
+    ),
     meaning=(
         "A module's pace is the mean change of its values between two checks. One layer that "
         "runs away changes the pace of the others, so a layer whose learning rate differs comes "
@@ -50,7 +53,7 @@ PACE_DIFFERS = Rule(
     shows="other",
 )
 
-_WARNING_RATIO = 3.0
+_WARNING_RATIO, _BRIEF_RATIO, _LASTING_SHARE = 3.0, 10.0, 0.5
 _MOST_LAYERS = 5
 
 
@@ -59,9 +62,12 @@ class RunSide(NamedTuple):
 
     label: str
     names: frozenset[str]
-    trainable: Sequence[str] | None  # None for files
-    learning: Sequence[str]
-    stopped: Mapping[str, str]  # with the check by which each did
+    is_live: bool
+    # A check that reaches past the shared steps can excuse a tensor, and is no proof against one.
+    trainable: Sequence[str]
+    frozen: frozenset[str]
+    learned: Mapping[str, int]  # with where the last check in which it did starts
+    stopped: Mapping[str, tuple[int, str]]  # with where that check ends, and its label
     idle: frozenset[str]  # frozen, or never learned
 
 
@@ -96,12 +102,16 @@ def learning_differs(pair: RunPair) -> Claims:
     for one, other in pair.both_ways():
         explained = set(_trainable_only_in(one, other))
         groups: dict[tuple[str, bool], list[str]] = {}
-        for name in (*one.learning, *one.stopped):
+        for name, since in one.learned.items():
             if name in other.idle and name not in explained:
                 what = f"learned in {one.label}, but never in {other.label}"
-            elif name in other.stopped and name not in one.stopped:
+            elif (
+                name in other.stopped
+                and name not in one.stopped
+                and since >= other.stopped[name][0]
+            ):
                 what = (
-                    f"kept learning in {one.label}, but stopped by {other.stopped[name]} "
+                    f"kept learning in {one.label}, but stopped by {other.stopped[name][1]} "
                     f"in {other.label}"
                 )
             else:
@@ -115,7 +125,7 @@ def learning_differs(pair: RunPair) -> Claims:
 
 @PACE_DIFFERS.judges(RunPair)
 def pace_differs(pair: RunPair) -> Claims:
-    is_grave = any(pace.factor >= _WARNING_RATIO for pace in pair.paces)
+    is_grave = any(map(_is_grave, pair.paces))
     for index, pace in enumerate(pair.paces[:_MOST_LAYERS]):
         fast, slow = list(pair.both_ways())[pace.ratio > 1]
         what = f"moves {pace.factor:.3g} times as far in {fast.label} as in {slow.label}"
@@ -129,12 +139,17 @@ def pace_differs(pair: RunPair) -> Claims:
             factor = max(rates, 1 / rates)
             fix = f"check its learning rate, which is {factor:.3g} times as high in {high.label}."
         # The first stays first, also where what it set off has grown larger.
-        warns = pace.factor >= _WARNING_RATIO or (is_grave and not index)
+        warns = _is_grave(pace) or (is_grave and not index)
         yield claim("warning" if warns else "info", pace.names, message, fix)
 
 
+def _is_grave(pace: Pace) -> bool:
+    """Two seeds can differ threefold for a while."""
+    is_explained = pace.learning_rate_ratio is not None or pace.share >= _LASTING_SHARE
+    return pace.factor >= (_WARNING_RATIO if is_explained else _BRIEF_RATIO)
+
+
 def _trainable_only_in(one: RunSide, other: RunSide) -> list[str]:
-    if one.trainable is None or other.trainable is None:
+    if not (one.is_live and other.is_live):
         return []
-    theirs = set(other.trainable)
-    return [name for name in one.trainable if name not in theirs]
+    return [name for name in one.trainable if name in other.frozen or name not in other.names]

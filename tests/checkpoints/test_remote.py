@@ -1,6 +1,5 @@
 """fsspec URLs, against a real S3 server on loopback."""
 
-import os
 from pathlib import Path
 
 import fsspec

@@ -1,5 +1,6 @@
 """Healthy runs under every layout: quiet, and with the figures of the gathered weights."""
 
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -8,9 +9,11 @@ import torch
 from torch import distributed, nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
+from ckpt_callbacks.torch import ParamUpdateMonitor
 from tests.distributed.launch import quietly
 from tests.distributed.training import (
     LAYOUTS,
+    OPTIONS,
     Net,
     adamw,
     agreed,
@@ -23,6 +26,7 @@ from tests.distributed.training import (
     train,
     trainable_names,
 )
+from tests.record.runs import report as reported
 
 SHARDED = ["fsdp1-flat", "fsdp1-original", "fsdp2"]
 COMMON = ["ddp", *SHARDED, "tensor-parallel"]
@@ -188,8 +192,8 @@ def _recorded(layout):
             optimizer.step()
             optimizer.zero_grad()
             monitor.step()
-    torch.distributed.barrier()
-    content = monitor.record and report("logs")
+    distributed.barrier()
+    content = monitor.record and reported("logs")
     return content, monitor.report, len(list(Path("logs").glob("param-updates-*")))
 
 

@@ -121,8 +121,9 @@ def test_trackers_get_the_counts_and_the_findings_as_text(monkeypatch, framework
 
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_DIR", str(Path.cwd()))
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", Path("mlruns").absolute().as_uri())
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    mlflow.set_tracking_uri(None)  # Lightning's logger sets it for the whole process
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", Path("mlruns").absolute().as_uri())
     with_a_spare_layer(framework, tracker)
     mlflow.end_run()
     wandb.finish()

@@ -82,7 +82,8 @@ def test_the_plugin_loads_no_torch_and_next_to_nothing_before_it_is_used():
     train("logs", 10)
     script = """
 import sys, types, tensorboard.default
-[plugin] = [p for p in tensorboard.default.get_dynamic_plugins() if p.__name__ == "ParameterUpdates"]
+plugins = tensorboard.default.get_dynamic_plugins()
+[plugin] = [each for each in plugins if each.__name__ == "ParameterUpdates"]
 tab = plugin(types.SimpleNamespace(flags=types.SimpleNamespace(logdir="logs")))
 assert "ckpt_callbacks._record" not in sys.modules
 from werkzeug.test import Client

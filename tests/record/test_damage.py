@@ -125,3 +125,29 @@ def test_after_the_folder_is_deleted_the_rest_of_the_run_is_kept():
     content = report("logs", status=2)
     assert (spans(content)[0], spans(content)[-1]) == ((50, 51), (79, 80))
     assert content["errors"] == ["attempt 1 lacks 1 of its 2 files of checks."]
+
+
+def test_checks_that_a_full_disk_lost_are_damage():
+    def block(*_):
+        [record] = Path("logs").glob("param-updates-*")
+        (record / f"{BLOCKS[0]}.partial").mkdir()
+
+    with pytest.warns(ParamUpdateWarning, match="cannot write"):
+        train("logs", 60, {10: block}, every_n_steps=1)
+    content = report("logs", status=2)
+    assert content["errors"] == ["attempt 1 could not write some of its checks."]
+    assert content["notes"] == ["No check covers the steps from 10 to 50."]
+
+
+def test_a_skipped_checkpoint_is_not_ok():
+    train("live", 41, saves="saves")
+    Path("saves/step-20.pt").write_bytes(Path("saves/step-10.pt").read_bytes()[:500])
+    assert command("history", "saves", "--log-dir", "logs").stdout.startswith("INCONCLUSIVE")
+    assert "step-20.pt" in report("logs", status=2)["errors"][0]
+    assert not report("live", "logs", status=2)["conclusive"]
+
+
+def test_a_run_that_took_no_step_does_not_pass_for_the_one_before():
+    train("logs", 20)
+    train("logs", 0)
+    assert report("logs", status=2)["checks"] == []

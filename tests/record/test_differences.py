@@ -139,3 +139,33 @@ def test_a_layer_that_starts_late_is_named():
     assert message.startswith(
         "layers.1 moves in A while it stands still in B, from step 0 to step 30:"
     )
+
+
+def thaw(model, optimizer):
+    model.requires_grad_(True)
+
+
+@pytest.mark.parametrize(
+    ("events", "first", "second"),
+    [
+        ({32: scale_rate(1, 0)}, {"every_n_steps": 4}, {"every_n_steps": 50}),
+        ({25: freeze(1)}, {"every_n_steps": 10}, {"every_n_steps": 50}),
+        ({0: freeze(1), 40: thaw}, {"every_n_steps": 25}, {"every_n_steps": 25, "steps": 35}),
+    ],
+)
+def test_the_same_training_passes_however_it_was_checked(events, first, second):
+    quiet = dict.fromkeys(["zero-lr", "frozen-mid-run"], "off")
+    for folder, options in (("a", first), ("b", second)):
+        train(folder, **{"steps": 60} | options, events=events, severity=quiet)
+    report("a", "b")
+    report("b", "a")
+
+
+def test_no_difference_is_no_pass_where_nothing_could_be_seen():
+    train("whole", 60)
+    with pytest.raises(ZeroDivisionError):
+        train("crashed", 60, {15: lambda *_: 1 / 0})
+    for folder in "ab":
+        train(folder, 30, optimizer=partial(by_layer, lr=0))
+    assert report("whole", "crashed", status=2)["summary"].endswith("B was not watched to its end")
+    assert report("a", "b", status=2)["summary"].endswith("nothing learned in A")

@@ -1,6 +1,6 @@
 """One record for a run, however often and from wherever it is resumed."""
 
-import copy
+import io
 import shutil
 from pathlib import Path
 
@@ -27,6 +27,7 @@ from tests.record.runs import (
     rules,
     spans,
     take_steps,
+    train,
 )
 
 
@@ -43,7 +44,8 @@ def attempt(log_dir, until, state=None, events=None):
             monitor.load_state_dict(state)
         for start in range(state["step"] if state else 0, until, 10):
             take_steps(model, optimizer, monitor, range(start, start + 10), events)
-            states[start + 10] = copy.deepcopy(monitor.state_dict())
+            torch.save(monitor.state_dict(), saved := io.BytesIO())
+            states[start + 10] = torch.load(io.BytesIO(saved.getvalue()), weights_only=True)
     return monitor, states
 
 
@@ -63,6 +65,11 @@ def test_a_resume_from_an_earlier_step_takes_back_what_came_after(folder, capsys
         shutil.rmtree("first")
     content = report(folder)
     assert (spans(content), rules(content), content["verdict"]) == (tens(60), [], "ok")
+    if folder == "first":
+        assert content["notes"] == [
+            "A resume took back steps with no-gradient. Report on attempt-001.json for them."
+        ]
+        assert spans(report(Path(first.record, "attempt-001.json"))) == tens(80)
 
 
 def test_what_came_before_the_resume_stays_and_is_said_once(capsys):
@@ -90,7 +97,7 @@ def test_the_same_log_folder_is_enough(change):
     _, states = attempt("old", 20)
     Path("old").rename("logs")
     if change != "moved":
-        del states[20]["record"]
+        states[20] = dict(states[20])
     attempt("logs", 30, states[20])
     assert spans(report("logs")) == tens(30)
 
@@ -100,7 +107,7 @@ def test_the_same_log_folder_is_enough(change):
 )
 def test_without_the_earlier_record_the_new_one_says_so(bookmark):
     _, states = attempt("old", 20)
-    attempt("logs", 30, states[20] | {"record": bookmark})
+    attempt("logs", 30, {**states[20], "record": bookmark})
     content = report("logs")
     assert (spans(content), content["notes"]) == (
         [(20, 30)],
@@ -132,14 +139,45 @@ def test_a_new_run_in_a_used_folder_has_a_record_of_its_own():
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_a_distributed_checkpoint_from_before_records_still_loads():
-    _, states = attempt("logs", 10)
-    del states[10]["record"]
-    dcp.save({"monitor": states[10]}, checkpoint_id="state")
+def test_a_distributed_checkpoint_loads_whenever_it_was_saved():
     model = Stack()
-    with ParamUpdateMonitor(model, by_layer(model), log_dir="logs", **QUIET) as monitor:
-        dcp.load({"monitor": monitor}, checkpoint_id="state")
-        assert monitor.state_dict()["step"] == 10
+    optimizer = by_layer(model)
+    with ParamUpdateMonitor(model, optimizer, log_dir="logs", **QUIET) as monitor:
+        released = {"step": 0, "has_learned": False, "findings": [], "version": 1}
+        dcp.save({"monitor": released}, checkpoint_id="released")
+        take_steps(model, optimizer, monitor, range(10))
+        dcp.save({"monitor": monitor}, checkpoint_id="state")
+        take_steps(model, optimizer, monitor, range(20))
+        for folder, step in (("released", 0), ("state", 10)):
+            dcp.load({"monitor": monitor}, checkpoint_id=folder)
+            assert monitor.state_dict()["step"] == step
+        take_steps(model, optimizer, monitor, range(10))
+    assert spans(report("logs")) == tens(20)
+
+
+@pytest.mark.parametrize("others", [[{"model": 3}], [{"steps": 5}], [{}, {}]], ids=str)
+def test_a_state_that_names_no_record_takes_over_no_other_runs(others):
+    records = [
+        train("logs", other.get("steps", 40), model=Stack(other.get("model", 4))).record
+        for other in others
+    ]
+    monitor, _ = attempt("logs", 30, dict(attempt("elsewhere", 20)[1][20]))
+    assert monitor.record not in records
+    assert spans(report("logs")) == [(20, 30)]
+
+
+def test_a_resume_from_between_two_checks_says_which_steps_none_covers():
+    _, states = attempt("logs", 30)
+    states[20]["step"] = 15
+    attempt("logs", 25, states[20])
+    assert report("logs")["notes"] == ["No check covers the steps from 10 to 15."]
+
+
+def test_a_password_in_the_log_folder_stays_out_of_the_checkpoint():
+    _, states = attempt("memory://user:secret@host/first", 20)
+    assert states[20].record.startswith("memory://host/first/")
+    monitor, _ = attempt("memory://user:secret@host/second", 30, states[20])
+    assert spans(report(monitor.record)) == tens(30)
 
 
 def in_lightning(steps, resumes):

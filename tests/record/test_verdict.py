@@ -39,7 +39,8 @@ def test_they_say_what_learned_what_did_not_and_since_when_with_warnings_filtere
     warnings.simplefilter("ignore")
     monitor = train("my logs", 100, {0: freeze(0), 40: detach(2)})
     assert closing(capsys).splitlines() == [
-        "ParamUpdateMonitor: WARNING (no-gradient): 14 of 14 trainable tensors learned from step 0 to 100, and 4 stopped",
+        "ParamUpdateMonitor: WARNING (no-gradient): 14 of 14 trainable tensors learned "
+        "from step 0 to 100, and 4 stopped",
         "  learning   10 tensors: attention, head",
         "  stopped    4 tensors, by step 40:",
         "               layers.2.{q,v}_proj.{weight,bias}",

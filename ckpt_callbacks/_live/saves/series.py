@@ -13,6 +13,7 @@ from ckpt_callbacks._rules.engine import excused
 
 # Where Lightning's WeightAveraging moves the weights that train. The average may not have started.
 _TRAINED_KEY = "current_model_state"
+_MOST_SKIPS_KEPT = 1000
 
 
 class SavedSeries:
@@ -45,9 +46,10 @@ class SavedSeries:
         return replace(report, findings=findings + own, notes=report.notes + self._run.engine.notes)
 
     def skip(self, error: CheckpointError) -> None:
+        if len(skipped := self._run.publisher.record.attempt.skipped) < _MOST_SKIPS_KEPT:
+            skipped.append(str(error))
         if (cause := str(error).partition(": ")[2]) not in self._skipped:
             self._skipped.add(cause)
-            self._run.publisher.record.attempt.skipped.append(str(error))
             self._warn(f"ParamUpdateMonitor skips a checkpoint: {error}")
 
     def finish(self) -> None:

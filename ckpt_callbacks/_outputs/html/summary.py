@@ -35,6 +35,8 @@ def title(run: History) -> Title:
         return Title("info", "No weights have been compared")
     if run.damage:
         return Title("info", "No findings in what is left of a damaged record")
+    if run.skipped:
+        return Title("info", "No findings, but not every checkpoint could be compared")
     if non_finite := int((run.states[-1] == TensorState.NON_FINITE).sum()):
         return Title("info", f"No findings, but NaN or Inf in {counted(non_finite, 'tensor')}")
     if not (run.curves["all"]["changed"] > 0).any():
@@ -50,8 +52,8 @@ def title(run: History) -> Title:
 
 
 def differences_title(found: Differences) -> Title:
-    level = "info" if found.damage else "ok"
-    return _grave(found.findings) or Title(level, found.summary.capitalize())
+    level = "info" if found.doubt else "ok"
+    return _grave(found.findings) or Title(level, found.summary[0].upper() + found.summary[1:])
 
 
 def _grave(gravest_first: Sequence[Finding]) -> Title | None:

@@ -13,7 +13,7 @@ _MOST_LAYERS = 30
 def differences_lines(found: Differences) -> list[Text]:
     runs = zip(LABELS, found.paths, found.runs, strict=True)
     facts = {label: f"{printable(path)}: {run.verdict.summary}" for label, path, run in runs}
-    headline = layout.verdict(found.findings, found.summary, is_conclusive=not found.damage)
+    headline = layout.verdict(found.findings, found.summary, is_conclusive=not found.doubt)
     notes = [*layout.note_lines(found.damage, "damaged"), *layout.note_lines(found.notes)]
     return layout.spaced(
         [

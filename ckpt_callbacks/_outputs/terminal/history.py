@@ -49,12 +49,8 @@ def _opening(run: History) -> list[Text]:
         lines += layout.fact_lines(
             {label: text for label, text in facts.items() if text}, verdict.WIDTH
         )
-    if run.skipped:
-        lines.append(
-            Text(f"  {counted(len(run.skipped), 'checkpoint')} could not be compared", "red")
-        )
     notes = [*run.notes, *run.dated_notes[:_MOST_NOTES]]
-    damage = layout.note_lines(run.damage[:_MOST_NOTES], "damaged", verdict.WIDTH)
+    damage = layout.note_lines(run.damage[:_MOST_NOTES], "cause", verdict.WIDTH)
     return [*lines, *damage, *layout.note_lines(notes, width=verdict.WIDTH)]
 
 

@@ -60,6 +60,10 @@ def _facts(verdict: Verdict, most: int) -> Iterator[tuple[str, str]]:
     yield from _named("unchecked", outcome.not_checked, " whose values were never compared", most)
     if outcome.frozen and verdict.is_live:
         yield "frozen", _by_category(outcome.frozen, verdict)
+    if verdict.skipped:
+        yield "skipped", f"{counted(verdict.skipped, 'checkpoint')} could not be compared"
+    if not verdict.is_whole:
+        yield "damaged", "A part of the record cannot be read."
     if verdict.ended != "finished":
         yield "end", ENDINGS[verdict.ended]
 

@@ -33,12 +33,13 @@ def report(
     as_json: flags.AsJson = False,
     html: flags.Html = None,
 ) -> None:
-    """Show a whole run from its record, or where two runs differ."""
+    """Show a whole run from its record, or where two runs differ.
+
+    --ignore and --severity apply only to two runs.
+    """
     with console.refusing_bad_input():
         if other is None and (ignore or severity):
-            raise ValueError(
-                "--ignore and --severity are for two runs. One has been judged already."
-            )
+            raise ValueError("--ignore and --severity apply only when two runs are compared")
         first = History.read(*open_record(run))
         result: History | Differences = first
         if other is not None:

@@ -12,7 +12,8 @@ class Pace(DictLike):
     """Tensors of one layer that move further in the second run, or less far."""
 
     layer: str
-    ratio: float  # second over first, where it begins
+    is_whole: bool  # all of the layer
+    ratio: float  # second over first: the median over these steps
     step: int | None  # from which on
     since: str
     until: str | None  # None if it lasts

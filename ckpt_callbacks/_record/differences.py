@@ -55,7 +55,8 @@ class Differences:
         self.span = (int(low), int(high)) if low < high else None
         pair = RunPair(self._side(0, {}), self._side(1, renamed))
         told = {name for finding in Engine().judge(pair) for name in finding.names}
-        self.paces = compare_paces(first, second, [n for n in self.shared if n[0] not in told])
+        told.update(renamed.get(n, n) for run in runs for n in run.verdict.outcome.non_finite)
+        self.paces = compare_paces(first, second, self.shared, told)
         found = Engine().judge(replace(pair, paces=self.paces.worst_first))
         self.findings = apply_severity([*found, *self._one_sided_findings()], severity or {})
         self.notes = list(self._notes(pair))

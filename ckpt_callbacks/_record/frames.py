@@ -14,7 +14,7 @@ from ckpt_callbacks._core.dictlike import DictLike
 from ckpt_callbacks._core.figures import GroupFigures
 from ckpt_callbacks._core.finding import Finding
 from ckpt_callbacks._core.model.patterns import Patterns
-from ckpt_callbacks._core.model.roles import is_statistic
+from ckpt_callbacks._core.model.roles import is_statistic, may_hold_inf
 from ckpt_callbacks._record.states import ABSENT, TensorState, judge_tensors
 
 Columns = dict[str, NDArray[Any]]
@@ -42,7 +42,7 @@ class TensorTable(DictLike):
     kind: list[str]
     category: list[str]
     values: list[int]
-    may_learn: list[bool]  # it is no running statistic, and is not under expect_frozen
+    may_learn: list[bool]  # it is no running statistic or mask, and is not under expect_frozen
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,7 +136,11 @@ class FrameMaker:
     def _may_learn(self, name: str, check: Check) -> bool:
         if self._expect_frozen.matches(name):
             return False
-        return bool(check.parameters) or not is_statistic(name, check.tensors[name], check.tensors)
+        if check.parameters:
+            return True
+        tensor = check.tensors[name]
+        is_mask = tensor.nonfinite_before > 0 and may_hold_inf(name, tensor)
+        return not (is_mask or is_statistic(name, tensor, check.tensors))
 
 
 def with_frozen_meanwhile(frame: Frame, early: Frame) -> Frame:

@@ -70,6 +70,7 @@ class History:
         self.notes = list(dict.fromkeys([*notes, *(n for each in attempts for n in each.notes)]))
         self.notes += [*record.taken_back(), *self._gaps(attempts)] if record else []
         self.skipped = [*skipped, *(error for each in attempts for error in each.skipped)]
+        self.resumes = [attempt.first_step for attempt in attempts[1:]]
         self.options = attempts[-1].options if attempts else {}
         self.damage = record.damage if record else []
         self.episodes = self._episodes(record.findings() if record else [])

@@ -53,7 +53,7 @@ class Stop(DictLike):
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome(DictLike):
-    """Each tensor is in one of the first five lists."""
+    """Each tensor is in one of these lists."""
 
     learning: list[str] = field(default_factory=list)
     stopped: list[Stop] = field(default_factory=list)
@@ -105,6 +105,11 @@ class Tally:
             self._labels = {key: label for key, label in self._labels.items() if key in needed}
         return columns
 
+    @property
+    def learned(self) -> int:
+        """How many tensors have, at any check."""
+        return int(np.count_nonzero(self.tensors["checks_learning"]))
+
     def last_learned(self, column: int) -> tuple[int | None, str]:
         """The step and the label of the last check at which a tensor was learning."""
         return self._labels.get(int(self.tensors["last_learned"][column]), (None, "never"))
@@ -116,8 +121,8 @@ class Tally:
         # Experts and layers that train in turns pause, so a stop must outlast any earlier pause.
         is_long = (idle >= min(_FEW_STEPS, self._clock / 4)) & (idle > 2 * tensors["longest_pause"])
         is_unread = tensors["last_trainable"] & (tensors["last_state"] == ABSENT)
-        is_broken = tensors["last_state"] == TensorState.NON_FINITE
-        stopped = has_learned & (is_long | (is_broken & (idle > 0))) & ~is_unread
+        is_sound = tensors["last_state"] != TensorState.NON_FINITE
+        stopped = has_learned & is_long & is_sound & ~is_unread
 
         def named(chosen: NDArray[Any]) -> list[str]:
             return [names[column] for column in np.flatnonzero(chosen)]
@@ -126,12 +131,12 @@ class Tally:
         for column in np.flatnonzero(stopped):
             stops[int(tensors["last_learned"][column])].append(names[column])
         return Outcome(
-            learning=named(has_learned & ~stopped),
+            learning=named(has_learned & is_sound & ~stopped),
             stopped=[Stop(*self._labels[clock], stops[clock]) for clock in sorted(stops)],
-            never_learned=named(tensors["measured"] & ~has_learned),
+            never_learned=named(tensors["measured"] & is_sound & ~has_learned),
             not_checked=named(tensors["trainable"] & ~tensors["measured"]),
             frozen=named(~tensors["trainable"]),
-            non_finite=named(is_broken & tensors["trainable"]),
+            non_finite=named(tensors["measured"] & ~is_sound),
         )
 
     def _columns_of(self, table: TensorTable) -> NDArray[np.intp]:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +31,8 @@ class _Stretch(NamedTuple):
     module: int
     first: int
     last: int
-    size: float  # the log of the ratio
+    size: float  # the log of the ratio, as it usually is
+    onset: float  # and as it begins
     oddness: float  # against the model's other modules
     rates: float  # the log of the ratio of the learning rates
 
@@ -51,17 +52,23 @@ def have_steps(*runs: History) -> bool:
     return all(run.steps for run in runs) and all(lengths)
 
 
-def compare_paces(first: History, second: History, names: Sequence[tuple[str, str]]) -> Paces:
-    """``names`` pairs the tensors to compare, as each run calls them."""
+def compare_paces(
+    first: History, second: History, names: Sequence[tuple[str, str]], explained: Collection[str]
+) -> Paces:
+    """``names`` pairs the tensors to compare, as each run calls them.
+
+    Those that are ``explained`` already are drawn, and not reported again.
+    """
     has_steps = have_steps(first, second)
     own = spans(first, has_steps), spans(second, has_steps)
     windows = _windows(*own)
-    modules: dict[tuple[int, str], list[str]] = {}
+    modules: dict[tuple[int, str, bool], list[str]] = {}
     for name, _ in names:
-        modules.setdefault((first.layers.row_of[name], owner_of(name) or name), []).append(name)
+        key = first.layers.row_of[name], owner_of(name) or name, name in explained
+        modules.setdefault(key, []).append(name)
     members, other_name = list(modules.values()), dict(names)
     starts = np.cumsum([0, *map(len, members)])[:-1]
-    layer_of = np.array([layer for layer, _ in modules], np.intp)
+    layer_of = np.array([layer for layer, _, _ in modules], np.intp)
     by_layer = np.full((len(windows), len(first.layers.labels)), np.nan)
     if not (len(windows) and members):
         return Paces(windows, has_steps, True, by_layer, [])
@@ -83,10 +90,15 @@ def compare_paces(first: History, second: History, names: Sequence[tuple[str, st
         bias = np.where(alike, 0, usual)[:, None]
         experts = np.array([expert_layer(module[0]) is not None for module in members])
         logs[np.isinf(logs) & experts] = np.nan
+        alone = np.where(np.isinf(logs), np.sign(logs), 0)
         logs = np.clip(logs - bias, -math.log(STILL), math.log(STILL))
         for layer in set(layer_of.tolist()):
             sums = [np.nansum(each[:, layer_of == layer], axis=1) for each in (a, b)]
             by_layer[:, layer] = sums[1] / sums[0] / np.exp(bias[:, 0])
+            # A part that moves in one run alone must not be lost in the layer's sum.
+            side = np.sign(alone[:, layer_of == layer].sum(axis=1))
+            by_layer[side != 0, layer] = STILL ** side[side != 0]
+        logs[:, [is_explained for _, _, is_explained in modules]] = np.nan
         found = _stretches(logs, logs - (usual[:, None] - bias), rates)
     paces = _by_layer(found, members, layer_of, first.layers.labels, windows, has_steps)
     return Paces(windows, has_steps, bool(alike.all()), by_layer, paces)
@@ -145,10 +157,10 @@ def _stretches(logs: Floats, oddness: Floats, rates: Floats) -> list[_Stretch]:
         if best:
             start, end = min(best)  # the earlier, since a layer that runs ahead then slows down
             early = np.s_[start : min(end, start + _FIRST_WINDOWS), module]
-            size, odd = (float(np.nanmedian(each[early])) for each in (logs, oddness))
+            onset, odd = (float(np.nanmedian(each[early])) for each in (logs, oddness))
             rate = float(np.nan_to_num(np.nanmedian(rates[early]), posinf=0, neginf=0))
-            if abs(size) >= _TWICE:
-                found.append(_Stretch(module, start, end - 1, size, odd, rate))
+            if abs(size := float(np.nanmedian(series[start:end]))) >= _TWICE:
+                found.append(_Stretch(module, start, end - 1, size, onset, odd, rate))
     return found
 
 
@@ -164,7 +176,7 @@ def _by_layer(
         rates = abs(stretch.rates) if abs(stretch.rates) > _RATES_DIFFER else 0
         # What differs later than another layer may only follow from it.
         delay = (stretch.first - earliest) / len(windows)
-        return round(rates, 1), (abs(stretch.size) + abs(stretch.oddness)) / (1 + 2 * delay)
+        return round(rates, 1), (abs(stretch.onset) + abs(stretch.oddness)) / (1 + 2 * delay)
 
     def label(place: int) -> str:
         return f"step {place:,}" if has_steps else f"checkpoint {place + 1:,}"
@@ -182,6 +194,7 @@ def _by_layer(
         paces.append(
             Pace(
                 layer=labels[layer],
+                is_whole=len(alike) == int(np.count_nonzero(layer_of == layer)),
                 ratio=math.exp(float(np.median([each.size for each in alike]))),
                 step=start if has_steps else None,
                 since=label(start),

@@ -17,6 +17,7 @@ class Verdict:
     findings: Sequence[Finding]
     outcome: Outcome
     categories: Mapping[str, str]  # by tensor
+    learned: int
     checks: int
     first_step: int | None
     step: int | None
@@ -40,6 +41,7 @@ class Verdict:
             findings=list(findings),
             outcome=tally.outcome(),
             categories=tally.categories,
+            learned=tally.learned,
             checks=tally.checks,
             first_step=tally.first_step,
             step=tally.step,
@@ -61,19 +63,17 @@ class Verdict:
         )
 
     @property
-    def learned(self) -> int:
-        return len(self.outcome.learning) + len(self.outcome.stopped_names)
-
-    @property
     def summary(self) -> str:
         if not self.checks:
             return "no weights were compared"
         outcome = self.outcome
-        total = self.learned + len(outcome.never_learned) + len(outcome.not_checked)
+        total = len(self.categories) - len(outcome.frozen)
         noun = "trainable tensor" if self.is_live else "tensor"
         text = f"{self.learned:,} of {counted(total, noun)} learned"
         if self.first_step is not None and self.step is not None:
-            text += f" from step {self.first_step:,} to {self.step:,}"
+            text += f" in steps {self.first_step:,} to {self.step:,}"
         if stopped := len(outcome.stopped_names):
-            text += f", and {stopped:,} stopped"
+            text += f"; {stopped:,} then stopped"
+        if outcome.non_finite:
+            text += f"; {len(outcome.non_finite):,} ended with NaN or Inf"
         return text

@@ -39,8 +39,8 @@ PACE_DIFFERS = Rule(
     name="pace-differs",
     summary="A layer moves at least twice as far in one run as in the other.",
     level=(
-        "warning from 3 times as far, if it lasts for half the run or the learning rate differs "
-        "too, and from 10 times otherwise; else info"
+        "warning if the learning rate differs too, from 3 times as far over half the run, and "
+        "from 10 times as far; else info"
     ),
     meaning=(
         "A module's pace is the mean change of its values between two checks. One layer that "
@@ -125,28 +125,26 @@ def learning_differs(pair: RunPair) -> Claims:
 
 @PACE_DIFFERS.judges(RunPair)
 def pace_differs(pair: RunPair) -> Claims:
-    is_grave = any(map(_is_grave, pair.paces))
-    for index, pace in enumerate(pair.paces[:_MOST_LAYERS]):
+    for pace in pair.paces[:_MOST_LAYERS]:
         fast, slow = list(pair.both_ways())[pace.ratio > 1]
         what = f"moves {pace.factor:.3g} times as far in {fast.label} as in {slow.label}"
         if pace.factor >= STILL / 2:
             what = f"moves in {fast.label} while it stands still in {slow.label}"
         when = f"from {pace.since}" + (f" to {pace.until}" if pace.until else " on")
-        message = f"{printable(pace.layer)} {what}, {when}:\n{listed(pace.names, 3)}"
+        part = "" if pace.is_whole else "A part of "
+        message = f"{part}{printable(pace.layer)} {what}, {when}:\n{listed(pace.names, 3)}"
         fix = "compare the runs' learning rates, schedules and loss weights."
         if rates := pace.learning_rate_ratio:
             high = pair.second if rates > 1 else pair.first
             factor = max(rates, 1 / rates)
             fix = f"check its learning rate, which is {factor:.3g} times as high in {high.label}."
-        # The first stays first, also where what it set off has grown larger.
-        warns = _is_grave(pace) or (is_grave and not index)
-        yield claim("warning" if warns else "info", pace.names, message, fix)
+        yield claim("warning" if _is_grave(pace) else "info", pace.names, message, fix)
 
 
 def _is_grave(pace: Pace) -> bool:
     """Two seeds can differ threefold for a while."""
-    is_explained = pace.learning_rate_ratio is not None or pace.share >= _LASTING_SHARE
-    return pace.factor >= (_WARNING_RATIO if is_explained else _BRIEF_RATIO)
+    needed = _WARNING_RATIO if pace.share >= _LASTING_SHARE else _BRIEF_RATIO
+    return pace.factor >= needed or pace.learning_rate_ratio is not None
 
 
 def _trainable_only_in(one: RunSide, other: RunSide) -> list[str]:

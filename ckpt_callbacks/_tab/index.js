@@ -1,6 +1,7 @@
 // The tab: a choice of runs above the same page that `ckpt-callbacks report --html` writes.
 
 const POLL_MS = 5000;
+const CHOICE = "parameter-updates-runs";
 const STYLE = `
   body { display: flex; flex-direction: column; height: 100vh; margin: 0; font: 14px system-ui, sans-serif; }
   nav { display: flex; flex-wrap: wrap; align-items: center; gap: 6px 16px; padding: 8px 16px; }
@@ -24,6 +25,7 @@ const frame = element("iframe", { id: "page", title: "Parameter updates" });
 let runs = [];
 let shownVersion = null;
 let scrolledTo = 0;
+let searched;
 let isLoading = false;
 
 const chosen = () => [run.value, other.value];
@@ -40,12 +42,15 @@ async function listRuns() {
   runs = await (await fetch("./runs")).json();
   const names = runs.map(({ name }) => name);
   const newest = runs.reduce((a, b) => (b.modified > a.modified ? b : a), runs[0]);
-  offer(run, names, newest?.name);
-  offer(other, ["", ...names], "");
+  const [first, second] = JSON.parse(sessionStorage.getItem(CHOICE) ?? "[]");
+  offer(run, names, names.includes(first) ? first : newest?.name);
+  offer(other, ["", ...names], names.includes(second) ? second : "");
 }
 
 function show() {
   shownVersion = version();
+  sessionStorage.setItem(CHOICE, JSON.stringify(chosen()));
+  searched = frame.contentDocument.querySelector("#search")?.value;
   [isLoading, status.textContent] = [true, "Loading…"];
   frame.contentWindow.location.replace(`${document.baseURI}page?${new URLSearchParams({ run: run.value, other: other.value })}`);
 }
@@ -53,10 +58,12 @@ function show() {
 function afterLoading() {
   const page = frame.contentWindow;
   [isLoading, status.textContent] = [false, ""];
+  const search = page.document.querySelector("#search");
+  if (search && searched) Object.assign(search, { value: searched }).dispatchEvent(new Event("input"));
   page.scrollTo(0, scrolledTo);
   page.addEventListener("scroll", () => (scrolledTo = page.scrollY));
   // A reload would take away the search or the step that somebody has just chosen.
-  for (const event of ["click", "input"]) page.addEventListener(event, () => (follow.checked = false));
+  for (const event of ["click", "input", "keydown"]) page.addEventListener(event, () => (follow.checked = false));
 }
 
 /** Lists the runs again, and reloads the page if `shouldLoad(isStale)` says so. */
@@ -107,7 +114,8 @@ export function render() {
   frame.onload = afterLoading;
   reload.onclick = () => refresh(() => true);
   follow.onchange = followRun;
-  onHostReload(() => refresh((isStale) => isStale));
+  // It may also be TensorBoard's timer, which must not disturb somebody at work in the page.
+  onHostReload(() => refresh((isStale) => isStale && !document.hasFocus()));
   run.onchange = other.onchange = () => {
     scrolledTo = 0;
     show();

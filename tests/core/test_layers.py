@@ -32,6 +32,13 @@ def test_rows_follow_the_model(modules, prefix, labels):
     assert (layers.prefix, layers.labels) == (prefix, labels.split())
 
 
+def test_what_lies_beside_a_numbered_wrappers_blocks_has_rows_of_its_own():
+    blocks = [f"encoder.layer.{i}.{part}" for i in (0, 1) for part in ("attention.q", "mlp.up")]
+    layers = layers_of(f"0.model.{m}.weight" for m in ("embeddings.word", *blocks, "pooler.dense"))
+    assert layers.prefix == "0.model"
+    assert layers.labels == ["embeddings", "encoder.layer.0", "encoder.layer.1", "pooler"]
+
+
 def test_many_unnumbered_modules_are_grouped_by_their_parents():
     names = [f"{tower}.part_{i}.weight" for tower in ("text", "image") for i in range(40)]
     assert layers_of(names).labels == ["text", "image"]

@@ -259,3 +259,12 @@ def test_the_notebook_fragment_marks_estimates():
     estimated = replace(report, summary=replace(report.summary, exact=False))
     assert "≈" not in notebook_html(report)
     assert "≈" in notebook_html(estimated)
+
+
+def test_of_many_layers_the_odd_one_is_drawn_and_all_can_be_chosen():
+    before = weights(32)
+    after = trained(before)
+    after |= {name: 2 * w for name, w in after.items() if name.startswith("blocks.20.")}
+    page = history_html([compare(before, after, categories="layers")])
+    curves = {c["name"]: c["drawn"] for c in embedded(page, "run")["history"]["curves"]}
+    assert (len(curves), sum(curves.values()), curves["blocks.20"]) == (33, 13, True)

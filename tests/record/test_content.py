@@ -188,3 +188,14 @@ def test_a_layer_keeps_its_tag_when_the_model_grows():
     optimizer = lambda model: by_layer(model.body)  # noqa: E731
     train("logs", 30, events, model=model, optimizer=optimizer, categories="layers")
     assert len(scalars("logs")["update_rate/layers.0"]) == 3
+
+
+def test_a_base_that_is_frozen_in_every_layer_does_not_mark_them_all():
+    model = Stack()
+    for layer in model.layers:
+        layer.q_proj.requires_grad_(False)
+    model.layers[1].v_proj.bias.requires_grad_(False)
+    train("logs", 10, model=model)
+    command("report", "logs", "--html", "page.html")
+    [period] = embedded(Path("page.html").read_text(), "run")["history"]["periods"]
+    assert [cell["never"] for cell in period["cells"]] == [0, 1, 0, 0, 0]

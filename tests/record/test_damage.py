@@ -109,7 +109,7 @@ def test_paths_that_are_no_run():
     assert "saves: it holds no record" in refusal("saves")
     assert "For checkpoints, use `compare`" in refusal("saves/step-0.pt")
     assert "runs holds 2 records. Choose one:\n  runs/a/param-updates-" in refusal("runs")
-    assert "are for two runs" in refusal("runs/a", "--ignore", "head")
+    assert "only when two runs" in refusal("runs/a", "--ignore", "head")
 
 
 def test_a_run_that_compared_nothing_is_not_ok():

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.outputs.test_html import embedded
 from tests.record.runs import (
     Stack,
     by_layer,
@@ -102,7 +103,8 @@ def test_the_gate_fails_on_a_layer_that_no_longer_learns(events, rule, words):
     content = report("stored", "new", "--html", "page.html", status=1)
     assert first_finding(content) == (rule, "error", names_of(1))
     assert words in content["findings"][0]["message"]
-    assert words in Path("page.html").read_text()
+    assert words in (page := Path("page.html").read_text())
+    assert embedded(page, "run")["periods"][-1]["ratios"][1] == 0.001
     assert first_finding(report("new", "stored", status=1)) == first_finding(content)
     assert rules(report("stored", "new", "--ignore", "layers.1")) == []
     report("stored", "new", "--severity", f"{rule}=warning")

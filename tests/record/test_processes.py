@@ -39,7 +39,7 @@ def test_a_monitor_that_is_never_closed_has_its_last_words_at_exit():
         "monitor = ParamUpdateMonitor(model, optimizer, **QUIET)\n"
         "take_steps(model, optimizer, monitor, range(12))"
     )
-    assert "OK: 18 of 18 trainable tensors learned from step 0 to 10" in run(
+    assert "OK: 18 of 18 trainable tensors learned in steps 0 to 10" in run(
         sys.executable, "-c", TRAINING + script
     )
 

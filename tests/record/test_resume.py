@@ -57,7 +57,7 @@ def test_a_resume_from_an_earlier_step_takes_back_what_came_after(folder, capsys
 
     second, _ = attempt(folder, 60, states[20])
 
-    assert "OK: 18 of 18 trainable tensors learned from step 0 to 60\n" in capsys.readouterr().out
+    assert "OK: 18 of 18 trainable tensors learned in steps 0 to 60\n" in capsys.readouterr().out
     assert files == {name: Path(first.record, name).read_bytes() for name in files}
     assert (second.record == first.record) == (folder == "first")
     assert report(".")["step"] == 60

@@ -40,7 +40,7 @@ def test_they_say_what_learned_what_did_not_and_since_when_with_warnings_filtere
     monitor = train("my logs", 100, {0: freeze(0), 40: detach(2)})
     assert closing(capsys).splitlines() == [
         "ParamUpdateMonitor: WARNING (no-gradient): 14 of 14 trainable tensors learned "
-        "from step 0 to 100, and 4 stopped",
+        "in steps 0 to 100; 4 then stopped",
         "  learning   10 tensors: attention, head",
         "  stopped    4 tensors, by step 40:",
         "               layers.2.{q,v}_proj.{weight,bias}",
@@ -58,7 +58,7 @@ def test_a_last_step_at_rate_zero_does_not_speak_for_the_run(capsys):
     monitor = train("logs", 51, {50: stop}, every_n_steps=50)
     assert monitor.report.summary.changed == 0
     assert closing(capsys).startswith(
-        "ParamUpdateMonitor: OK: 18 of 18 trainable tensors learned from step 0 to 51\n"
+        "ParamUpdateMonitor: OK: 18 of 18 trainable tensors learned in steps 0 to 51\n"
     )
     command("report", "logs", "--html", "page.html")
     assert "<h1>The weights are updating</h1>" in Path("page.html").read_text()
@@ -94,7 +94,7 @@ def test_a_run_that_the_monitor_stops_has_its_lines_and_its_record(framework, ca
     with pytest.raises(ParamUpdateError):
         frameworks.train(framework, options={"log_dir": "logs"}, optimizer=frameworks.without_head)
     lines, content = closing(capsys), report("logs", status=1)
-    assert "ERROR (not-in-optimizer): 4 of 6 trainable tensors learned from step 0 to 3" in lines
+    assert "ERROR (not-in-optimizer): 4 of 6 trainable tensors learned in steps 0 to 3" in lines
     assert (content["ended"], len(content["outcome"]["never_learned"])) == ("stopped", 2)
     assert scalars("logs")["Verdict/errors"][-1][1] == 1
     assert "ERROR (not-in-optimizer)" in texts("logs")["findings"][-1]
@@ -152,3 +152,16 @@ def test_a_stop_is_a_pause_over_twice_as_long_as_any_before(moves):
     assert outcome.never_learned == ([] if any(moves) else ["a"])
     expected = [(50 * (len(moves) - last), ["a"])] if stopped else []
     assert [(stop.step, stop.names) for stop in outcome.stopped] == expected
+
+
+def test_nan_is_said_as_such_and_comes_first_between_runs(capsys):
+    train("healthy", 60)
+    train("nan", 60, {25: lambda model, _: model.head.weight.data.fill_(torch.nan)})
+    assert "learned in steps 0 to 60; 18 ended with NaN or Inf" in closing(capsys)
+    assert rules(report("healthy", "nan", status=1)) == ["non-finite"]
+
+
+def test_a_mask_of_inf_in_a_checkpoint_is_no_fault():
+    mask = {"attn.mask": torch.full((2, 2), -torch.inf).triu(1)}
+    check = compare({"fc.weight": ONE} | mask, {"fc.weight": ONE.flip(0)} | mask)
+    assert History.of([check]).verdict.level == "ok"

@@ -75,9 +75,13 @@ def _numbered_layers(modules: dict[str, Segments], kinds: Mapping[str, str]) -> 
     inner_kinds: dict[Segments, set[str]] = defaultdict(set)
     for name, block in inner.items():
         inner_kinds[block].add(kinds[name])
+    blocks = {name: block for name, block in inner.items() if block and len(inner_kinds[block]) > 1}
+    # What lies beside a stage's blocks, such as its embeddings, is named where it branches off.
+    split = {outer[name]: block for name, block in blocks.items()}
     return {
-        name: block if block and len(inner_kinds[block]) > 1 else outer[name]
-        for name, block in inner.items()
+        name: blocks.get(name)
+        or (path[: _shared_depth([path, split[stage]]) + 1] if stage in split else stage)
+        for (name, path), stage in zip(modules.items(), outer.values(), strict=True)
     }
 
 

@@ -16,6 +16,8 @@ const MARKERS = [
 
 let soloCurve = null;
 
+const isDrawn = (curve, index) => (soloCurve == null ? curve.drawn !== false : soloCurve === index);
+
 /** Draws runs of points; a missing point breaks the line. Curve 0 is `all`. */
 function curveNode(index, points) {
   if (run.history.joined) points = points.filter(Boolean); // two runs need not share their steps
@@ -90,7 +92,7 @@ function curveReadout(figure, at) {
   return [
     html("strong", {}, run.labels[at]),
     ...begun.map((cause) => html("div", {}, `First ${cause.severity}: ${cause.rule}`)),
-    tipTable(rows),
+    tipTable(rows.filter((_, index) => isDrawn(run.history.curves[index], index))),
   ];
 }
 
@@ -101,7 +103,7 @@ function drawChart(holder, figure, shown, onPick) {
   const upright = (name, at) =>
     svg("line", { class: name, x1: xs[at], x2: xs[at], y1: PLOT.top - 4, y2: PLOT.bottom });
   const curves = run.history.curves.map((curve, index) => {
-    if (soloCurve != null && soloCurve !== index) return null;
+    if (!isDrawn(curve, index)) return null;
     const point = (value, at) => [xs[at].toFixed(1), vertical.y(value).toFixed(1)];
     return curveNode(
       index,
@@ -203,8 +205,12 @@ function drawCurveLegend(redraw, left = 0) {
       redraw();
     };
     const name = about(curve.estimated, curve.name);
-    return html("button", { "aria-pressed": false, onclick }, curveKey(index), name);
+    return html("button", { "aria-pressed": false, onclick }, curve.drawn !== false && curveKey(index), name);
   });
-  const note = left > 0 ? [`${grouped(left)} smaller or frozen categories are not drawn.`] : [];
+  const note = [
+    run.history.curves.some((curve) => curve.drawn === false) &&
+      "Those that stand out most are drawn. Click any to see it alone. ",
+    left > 0 && `${grouped(left)} more are frozen, or left out of the page.`,
+  ].filter(Boolean);
   $("#curves .legend").replaceChildren(...buttons, ...note);
 }

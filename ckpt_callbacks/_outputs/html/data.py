@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
+from ckpt_callbacks._core.model.layers import MOST_ROWS
 from ckpt_callbacks._core.text import printable, shape
 from ckpt_callbacks._outputs.html.timeline import Timeline
 from ckpt_callbacks._record.frames import TensorTable
@@ -16,6 +17,7 @@ _SHARED = ("relative_update", "max_delta", "value_update_rate")
 CURVES = (*_SHARED, "update_rate")
 _FIGURES = (*_SHARED, "mean_delta", "cosine", "max_abs_after")
 _MOST_CURVES = 12
+_MOST_POINTS = 40_000  # of each figure
 # Together these bound the size of a page, however long the run.
 _MOST_TABLE_ROWS = 100_000
 _MOST_DETAILED = 250
@@ -123,19 +125,31 @@ class PageData:
         }
 
     def _curves(self) -> list[dict[str, Any]]:
-        curves = self._run.curves
-        sizes = {name: np.nanmax(curve["values"]) for name, curve in curves.items()}
-        drawn = [name for name in sizes if sizes[name] or name == "all"]
-        largest = sorted(drawn, key=lambda name: (name != "all", -sizes[name]))[: _MOST_CURVES + 1]
+        """Those that stand out most are drawn at first. The others can be chosen."""
+        curves = {n: c for n, c in self._run.curves.items() if n == "all" or np.nanmax(c["values"])}
+        usual = {name: _usual_log(curve["relative_update"]) for name, curve in curves.items()}
+        middle = np.median(list(usual.values()))
+
+        def plainness(name: str) -> tuple[bool, float, float]:
+            least = float(np.nanmin([1, *curves[name]["update_rate"][: self._run.last_full + 1]]))
+            return name != "all", least, -abs(usual[name] - middle)
+
+        ranked = sorted(curves, key=plainness)
+        room = max(_MOST_CURVES + 1, min(_MOST_POINTS // len(self._run.checks), MOST_ROWS + 1))
         return [
             {
                 "name": printable(name),
-                "estimated": bool((curves[name]["exact"] == 0).any()),
-                **{key: rounded(curves[name][key]) for key in CURVES},
+                "drawn": name in ranked[: _MOST_CURVES + 1],
+                "estimated": bool((curve["exact"] == 0).any()),
+                **{key: rounded(curve[key]) for key in CURVES},
             }
-            for name in drawn
-            if name in largest
+            for name, curve in curves.items()
+            if name in ranked[:room]
         ]
+
+
+def _usual_log(values: NDArray[np.float64]) -> float:
+    return float(np.median(np.log(values[values > 0]).tolist() or [0]))
 
 
 def rounded(figures: ArrayLike) -> list[float | None]:

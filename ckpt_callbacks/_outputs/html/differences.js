@@ -5,7 +5,7 @@ const FULL_SHADE = 10;
 function ratioText(ratio) {
   if (ratio == null) return "moves in neither run";
   const factor = Math.max(ratio, 1 / ratio);
-  if (factor >= run.still / 2) return `moves only in ${ratio > 1 ? "B" : "A"}`;
+  if (factor >= run.still / 2) return `all or a part moves only in ${ratio > 1 ? "B" : "A"}`;
   return `${factor.toPrecision(3)} times as fast in ${ratio > 1 ? "B" : "A"}`;
 }
 

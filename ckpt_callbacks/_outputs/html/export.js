@@ -3,6 +3,7 @@
 const CSV_COLUMNS = [
   ...["name", "state", "why", "category", "shape", "dtype", "values", "estimated"],
   ...["relative_update", "max_delta", "mean_delta", "value_update_rate", "cosine", "max_abs_after"],
+  ...(run.history ? ["check", "last_moving"] : []),
 ];
 
 // navigator.clipboard is missing over plain HTTP, which is how a cluster serves TensorBoard.
@@ -24,9 +25,11 @@ function csvField(value) {
 }
 
 function downloadCsv(tensors) {
-  const rows = tensors.map((tensor) =>
-    CSV_COLUMNS.map((key) => csvField(key === "state" ? run.states[tensor.state] : tensor[key])),
-  );
+  const rows = tensors.map((tensor) => {
+    const words = { state: run.states[tensor.state], check: run.labels[shown] };
+    const row = { ...tensor, ...words, last_moving: run.labels[tensor.lastMoving] };
+    return CSV_COLUMNS.map((key) => csvField(row[key]));
+  });
   const text = [CSV_COLUMNS, ...rows].map((row) => `${row.join(",")}\r\n`).join("");
   const href = URL.createObjectURL(new Blob([text], { type: "text/csv" }));
   html("a", { href, download: "tensors.csv" }).click();

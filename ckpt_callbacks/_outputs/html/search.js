@@ -33,6 +33,7 @@ function searchedText(tensor) {
   const { name, category, dtype, why, state } = tensor;
   // "From zero" is said of healthy tensors, and those who search for zero want the others.
   const words = [name, category, dtype, run.states[state], state === MOVING ? "" : why];
+  if (run.history && tensor.lastMoving < 0) words.push("never");
   return (tensor.searched ??= words.join("\n").toLowerCase());
 }
 

@@ -48,6 +48,8 @@ def title(run: History) -> Title:
         return Title("info", "No findings, but some tensors have stopped learning")
     if outcome.never_learned and run.is_live:
         return Title("info", "No findings, but some trainable tensors have not learned")
+    if run.verdict.ended == "interrupted":
+        return Title("info", "No findings before the run was interrupted")
     return Title("ok", "The weights are updating")
 
 

@@ -28,6 +28,10 @@ class Timeline:
         self._members = [
             own[ever_changed[own]] if ever_changed[own].any() else own for own in self._layers
         ]
+        # A live run knows a base that is frozen on purpose: the same parts in every layer.
+        parts = np.array([run.layers.part_of(name) for name in run.tensors])
+        is_meant = run.tally.tensors["trainable"] | np.isin(parts, parts[ever_changed])
+        self._never = ~ever_changed & (is_meant | (not run.is_live))
         self._worst = [self._worst_checks(columns) for columns in self._members]
 
     def checks_shown(self) -> list[int]:
@@ -53,7 +57,8 @@ class Timeline:
                 )
                 counts = np.bincount(states - ABSENT, minlength=len(TensorState) + 1)[1:].tolist()
                 cell = {"at": at, "counts": counts, "estimated": not exact[at, members].all()}
-                cell["never"] = int((self._run.states[at, own] != ABSENT).sum()) - sum(counts)
+                present = self._run.states[at, own] != ABSENT
+                cell["never"] = int(self._never[own][present].sum()) * (len(own) > len(members))
                 if at not in detailed:  # so that a click still opens this very step
                     cell["states"] = self._run.states[at, own].tolist()
                 cells.append(cell)

@@ -40,7 +40,7 @@ def history_lines(run: History, folder: str = "", most_checks: int | None = None
 def _opening(run: History) -> list[Text]:
     lines = [verdict.headline(run.verdict), *verdict.outcome_lines(run.verdict, _MOST_NAME_LINES)]
     if run.record and (latest := run.record.latest):
-        resumes = [a.first_step for a in list(run.record.attempts.values())[1:] if a]
+        resumes = run.resumes
         facts = {
             "resumed": resumes and f"from step {', '.join(f'{step:,}' for step in resumes)}",
             "device": latest.device and device_line(latest.device),
@@ -129,6 +129,7 @@ def _layers(run: History) -> list[Text]:
             for stop in outcome.stopped
         },
         ("never learned", "yellow"): outcome.never_learned,
+        ("NaN or Inf", "bold red"): outcome.non_finite,
         ("unchecked", "yellow"): outcome.not_checked,
         ("frozen", "dim"): outcome.frozen if run.is_live else [],
     }

@@ -46,12 +46,11 @@ def closing_lines(verdict: Verdict, record: str | None) -> str:
 
 
 def _facts(verdict: Verdict, most: int) -> Iterator[tuple[str, str]]:
-    outcome, broken = verdict.outcome, set(verdict.outcome.non_finite)
+    outcome = verdict.outcome
     if outcome.learning:
         yield "learning", _by_category(outcome.learning, verdict)
     for stop in outcome.stopped[:most]:
-        names = [name for name in stop.names if name not in broken]
-        yield from _named("stopped", names, f", by {printable(stop.check)}", most)
+        yield from _named("stopped", stop.names, f", by {printable(stop.check)}", most)
     if rest := [name for stop in outcome.stopped[most:] for name in stop.names]:
         yield "stopped", f"{counted(len(rest), 'more tensor')}, later"
     never = " never learned" if verdict.is_live else " never learned, perhaps on purpose"

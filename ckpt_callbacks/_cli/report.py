@@ -25,7 +25,7 @@ def report(
     run: Annotated[str, typer.Argument(metavar="RUN", help=_RUN)],
     other: Annotated[
         str | None,
-        typer.Argument(metavar="[OTHER]", help="A second run, to hold against the first."),
+        typer.Argument(metavar="OTHER", help="A second run, to hold against the first."),
     ] = None,
     ignore: flags.Ignore = None,
     severity: flags.Severities = None,

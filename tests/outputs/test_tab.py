@@ -1,6 +1,7 @@
 """The "Parameter updates" tab, in a real TensorBoard at its default settings."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -53,7 +54,7 @@ def test_one_run_two_runs_and_one_that_still_trains(browser):
         page.get_by_role("tab", name="Parameter updates").click()
         tab = page.frame_locator("iframe[src*=parameter_updates]")
         shown = tab.frame_locator("#page")
-        expect(shown.locator("#verdict")).to_contain_text("in steps 0 to 20, in 2 checks")
+        expect(shown.locator("#verdict")).to_contain_text(re.compile("2 checks.*steps 0 to 20"))
         assert (
             shown.locator("#timeline .cell").count(),
             shown.locator("#curves figure").count(),

@@ -1,7 +1,8 @@
 """A long run's record: its size, the cost of adding a check, and the time and memory to open it.
 
 The checks are made up, from a few real ones that take turns. They go through the monitor's own
-writer, and each command runs in a new process, with its start and its imports counted.
+writer, and each command runs in a new process, with its start and its imports counted. The best of
+three has compiled bytecode, as an installed package does.
 """
 
 import argparse
@@ -78,8 +79,13 @@ def write(folder, tensors, count):
 def open_it(folder, flags):
     start = time.perf_counter()
     command = [sys.executable, "-m", "ckpt_callbacks", "report", ".", *flags]
+    cached = {"PYTHONPYCACHEPREFIX": f"{folder}/.bytecode", "PYTHONDONTWRITEBYTECODE": ""}
     process = subprocess.Popen(
-        command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        command,
+        cwd=folder,
+        env=os.environ | cached,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
     )
     output = process.stdout.read()
     _, status, usage = os.wait4(process.pid, 0)

@@ -117,7 +117,7 @@ def main():
     console.print(f"Loss {first:.2f} -> {last:.2f}, which looks fine. In the last 10 steps:\n")
     console.print(side_by_side(healthy, broken))
 
-    heading("4. See the curves", "Start TensorBoard and open its Custom Scalars tab:")
+    heading("4. See the curves", "Start TensorBoard and open its Parameter updates tab:")
     console.print(f"  {tensorboard()} --logdir {runs}\n", style="bold", soft_wrap=True)
 
 

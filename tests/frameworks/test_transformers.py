@@ -21,7 +21,9 @@ def test_the_trainers_own_optimizer_and_schedule(event_folders):
 
     [folder] = event_folders()
     assert scalars(folder)["learning_fraction/all"] == [(10, 1), (20, 1), (30, 1)]
-    assert texts(folder)["findings"] == ["No findings so far."]
+    during, closing = texts(folder)["findings"]
+    assert during == "No findings so far."
+    assert "OK: 6 of 6 trainable tensors learned in steps 0 to 30" in closing
     assert monitor.findings == []
 
 

@@ -96,7 +96,7 @@ def open_it(folder, flags):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sizes", nargs="*", default=["1000x2000", "1000x20000", "10000x2000"])
+    parser.add_argument("sizes", nargs="*", default=["1000x2000", "1000x20000"])
     for size in parser.parse_args().sizes:
         with tempfile.TemporaryDirectory() as folder:
             # In a process of its own, since a child starts with its parent's peak of memory.

@@ -1,6 +1,7 @@
 """A real S3 server on loopback."""
 
 import os
+from urllib.request import ProxyHandler, build_opener
 
 import fsspec
 import pytest
@@ -35,5 +36,7 @@ def s3():
             filesystem.mkdir("bucket")
             yield filesystem
         finally:
+            # moto keeps its buckets for the whole process, not for one server.
+            build_opener(ProxyHandler({})).open(f"{endpoint}/moto-api/reset", data=b"").close()
             s3fs.S3FileSystem.clear_instance_cache()
             server.stop()

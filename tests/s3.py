@@ -1,7 +1,7 @@
 """A real S3 server on loopback."""
 
 import os
-from urllib.request import ProxyHandler, build_opener
+from urllib.request import build_opener
 
 import fsspec
 import pytest
@@ -37,6 +37,6 @@ def s3():
             yield filesystem
         finally:
             # moto keeps its buckets for the whole process, not for one server.
-            build_opener(ProxyHandler({})).open(f"{endpoint}/moto-api/reset", data=b"").close()
+            build_opener().open(f"{endpoint}/moto-api/reset", data=b"").close()
             s3fs.S3FileSystem.clear_instance_cache()
             server.stop()

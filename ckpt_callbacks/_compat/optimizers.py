@@ -134,7 +134,8 @@ def _is_adam(settings: Mapping[str, Any]) -> bool:
 
 def trace_of_gradients(state: Mapping[Any, Any]) -> Tensor | None:
     """State that is all zeros until the tensor has had a gradient."""
-    trace = state.get("exp_avg", state.get("momentum_buffer"))
+    names = "exp_avg", "momentum_buffer", "square_avg", "sum", "variance"
+    trace = next((state[name] for name in names if name in state), None)
     return trace if isinstance(trace, Tensor) and trace.is_floating_point() else None
 
 

@@ -30,6 +30,11 @@ def is_plain(value: object) -> TypeGuard[Tensor]:
     return is_dense and not torch._C._functorch.is_functorch_wrapped_tensor(value)
 
 
+def is_transforming() -> bool:
+    """Inside ``torch.func.grad``, ``vmap`` and the like."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
 def is_constant(value: object) -> bool:
     """A plain float tensor that no gradient flows through."""
     return is_plain(value) and value.is_floating_point() and not value.requires_grad

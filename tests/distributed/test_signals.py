@@ -220,6 +220,23 @@ def test_all_ranks_stop_together_within_ten_steps(layout, fault, rule):
     assert outcomes[0].steps == outcomes[1].steps == step - 1
 
 
+def _nan_under_local_steps():
+    model = LAYOUTS["ddp"](Net())
+
+    def harm(step):
+        if step == 7 and rank():
+            list(model.parameters())[-1].data.fill_(torch.nan)
+
+    with model.no_sync():
+        optimizer = adamw(model.parameters())
+        return train(model, optimizer, 30, each_step=harm, every_n_steps=20, patience_steps=20)
+
+
+def test_ranks_that_step_by_themselves_keep_to_the_planned_check():
+    found = [(f.rule, f.step) for each in quietly(_nan_under_local_steps) for f in each.raised]
+    assert found == [("non-finite", 20)] * 2
+
+
 def _never_cleared(layout, bug):
     model = LAYOUTS[layout](Net())
     optimizer = adamw(model.parameters())

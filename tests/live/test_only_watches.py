@@ -141,6 +141,40 @@ def test_a_compiled_training_step_gets_no_graph_of_ours(watch, inside):
     assert 0 < graphs(False) == graphs(True)
 
 
+class Tokens(nn.Module):
+    """Its padding row is zero, so the monitor counts which tokens are looked up."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(50, 16, padding_idx=0), nn.Linear(16, 50)
+
+    def forward(self, ids):
+        self.head.weight = self.table.weight
+        return self.head(self.table(ids)).square().mean()
+
+
+def test_counting_tokens_stays_out_of_traces_and_transforms(watch):
+    model, ids = Tokens(), torch.randint(50, (4, 6))
+    optimizer = torch.optim.AdamW(model.parameters())
+    monitor = watch(model, optimizer)
+    for _ in range(2):  # before its counts exist, and after
+        train(model, optimizer, monitor, 1, lambda model: model(ids))
+        assert model.table._forward_pre_hooks
+        assert "index_add" not in str(torch.jit.trace(model.table, ids).inlined_graph)
+        assert torch.func.grad(lambda scale: (scale * model.table(ids)).sum())(torch.ones(()))
+
+
+def test_a_forward_that_ties_weights_compiles_whole(watch):
+    torch._dynamo.reset()
+    counter, model, ids = CompileCounter(), Tokens(), torch.randint(50, (4, 6))
+    model(ids)
+    optimizer = torch.optim.AdamW(model.parameters())
+    loss = torch.compile(lambda model: model(ids), backend=counter, fullgraph=True)
+    train(model, optimizer, monitor := watch(model, optimizer), 25, loss)
+    assert monitor.report.summary.update_rate == 1
+    assert counter.frame_count <= 2  # once more when the hook on new parameters goes
+
+
 def test_a_fault_of_its_own_warns_once_and_training_goes_on(watch):
     model = network()
     optimizer = torch.optim.AdamW(model.parameters())

@@ -23,7 +23,7 @@ class Alarm(StepListener):
         step = self._schedule.step + 1
         if not self._ranks.together:
             self._schedule.check_by(step + 1)
-        elif self._is_shared():
+        elif self._is_shared() and not self._index.replicas.drift_on_purpose:
             self._ranks.propose(f"alarm/{self._heard}", step + _NOTICE)
 
     def after_batch(self, steps: int) -> None:

@@ -14,6 +14,7 @@ from ckpt_callbacks._diff.scalars import largest_magnitudes, to_floats
 from ckpt_callbacks._live.model.index import ModelIndex
 from ckpt_callbacks._live.probes.probe import Found, Occasion, Probe, Watchlist
 from ckpt_callbacks._live.run import Run
+from ckpt_callbacks._live.steps.hooks import is_recording
 from ckpt_callbacks._rules.causes import GRACE_STEPS
 from ckpt_callbacks._rules.evidence import Gradient, RunEvidence, TensorEvidence, Tensors, names_of
 
@@ -33,7 +34,7 @@ class _ForwardHook(HiddenHook):
     def __call__(self, module: nn.Module, args: Any) -> None:
         if torch.compiler.is_compiling():
             return
-        if self.measures_input and torch.is_grad_enabled():
+        if self.measures_input and torch.is_grad_enabled() and not is_recording():
             is_readable = bool(args) and is_constant(args[0])
             self.input_sizes += largest_magnitudes([args[0]]) if is_readable else [1.0]
             self.measures_input = len(self.input_sizes) < _INPUTS_MEASURED

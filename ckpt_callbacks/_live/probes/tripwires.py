@@ -18,7 +18,7 @@ from ckpt_callbacks._live.steps.optimizers import TrackedOptimizer
 from ckpt_callbacks._rules.evidence import RunEvidence, Tensors
 from ckpt_callbacks._rules.weights import NON_FINITE
 
-_MOST_SENTINELS, _SENTINEL_VALUES = 4, 1024
+_MOST_OPTIMIZERS, _SENTINEL_VALUES = 4, 1024
 _FLAGS_AT_ONCE = 256
 _requires_grad = attrgetter("requires_grad")
 
@@ -56,12 +56,10 @@ class NanProbe(Probe):
             if entry in self._finite:
                 group = self.watched.membership.groups.get(entry)
                 learners.setdefault(group.tracked if group else None, []).append(entry)
-        for entries in islice(learners.values(), _MOST_SENTINELS):
-            # The latest of the small ones: it is nearest the loss, and no table with idle rows.
-            latest_first = reversed(entries)
-            self._sentinels.append(
-                min(latest_first, key=lambda e: e.info.values > _SENTINEL_VALUES)
-            )
+        for entries in islice(learners.values(), _MOST_OPTIMIZERS):
+            # Small ones are no tables with idle rows. The two ends may be separate networks.
+            small = [entry for entry in entries if entry.info.values <= _SENTINEL_VALUES] or entries
+            self._sentinels += dict.fromkeys([small[0], small[-1]])
         is_pinned = any(entry.shard.tensor.is_cuda for entry in self._sentinels)
         self._inbox = torch.zeros(
             len(self._sentinels), dtype=torch.float32, device="cpu", pin_memory=is_pinned

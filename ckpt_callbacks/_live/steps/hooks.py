@@ -14,6 +14,8 @@ from torch.optim.optimizer import (
 )
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from ckpt_callbacks._compat.torch_tensors import is_transforming
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -25,6 +27,11 @@ def uncompiled(function: _Function) -> _Function:
 def is_capturing() -> bool:
     """While a CUDA graph is captured, a read-back is an error and other work would be replayed."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def is_recording() -> bool:
+    """Whether a forward hook's arithmetic would end up in the user's graph or transform."""
+    return torch.jit.is_tracing() or is_transforming() or is_capturing()
 
 
 class TensorHooks:

@@ -67,5 +67,8 @@ def first_nonfinite(run: RunEvidence) -> tuple[Tensors, str, str]:
 def _where(tensors: Tensors, run: RunEvidence) -> str:
     fed = [tensor for tensor in run.trainable if tensor.highest_gradient]
     if set(tensors) >= set(fed):
-        return "every gradient had it at once, so look at that step's batch and at the loss."
+        return (
+            "every gradient had it at once, so look at that step's batch and loss, and at the "
+            "update just before it."
+        )
     return "backward carries it towards the input, so look just after the last of these layers."

@@ -65,7 +65,7 @@ UPDATED_TWICE = Rule(
 RATES_FLATTENED = Rule(
     name="rates-flattened",
     summary="Parameter groups were given different learning rates, and now have the same.",
-    level="warning once it has lasted half of patience_steps; info under a scheduler",
+    level="warning after half of patience_steps; info under a scheduler or at a warm-up's start",
     meaning=(
         "A schedule writes one rate into every group. Groups that reach a common floor, and a "
         "slow group that catches up with the others, are not reported."

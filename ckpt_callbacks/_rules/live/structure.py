@@ -97,7 +97,7 @@ COPY_INCOMPLETE = Rule(
 EVAL_MODE = Rule(
     name="eval-mode",
     summary="A model with dropout or BatchNorm is trained in eval mode.",
-    level="warning after patience_steps in a row; info for BatchNorm that was never in train mode",
+    level="warning after patience_steps in a row; info if it was never in train mode",
     meaning=(
         "The model was in train mode, and has been left in eval mode while its optimizer steps. "
         "Dropout is off and running statistics stand still. BatchNorm alone in eval mode is fine."
@@ -273,8 +273,9 @@ def eval_mode(run: RunEvidence) -> Claims:
         detail="In eval mode dropout is off, and BatchNorm's statistics stand still.",
     )
     never = Wording(
-        f"of BatchNorm layers [has|have] trained for {steps}, and never in train mode",
-        "none needed if their statistics should stay fixed. Otherwise call model.train().",
+        f"[has|have] trained for {steps}, and never in train mode",
+        "none needed if that is meant. Otherwise call model.train(), as after from_pretrained().",
+        detail=left.detail,
     )
     yield about("warning", (t for t, mode in modes.items() if mode.has_trained), left, once="run")
     yield about("info", (t for t, mode in modes.items() if not mode.has_trained), never, once="run")

@@ -1,5 +1,6 @@
 """Optimizers that are given, keep or forget the wrong thing, and steps of an absurd size."""
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -67,7 +68,7 @@ class ScheduleFlattensTheGroups(Scenario):
 
     def after_step(self):
         for group, share in zip(self.groups(), (0.01, 1), strict=True):
-            group["lr"] = self.lr * 0.99**self.batch * (1 if self.bug else share)
+            group["lr"] = self.lr * np.cos(self.batch / 99) * (1 if self.bug else share)
 
 
 @reported("gradient-not-cleared", "warning", ENCODER + HEAD, 20, "call optimizer.zero_grad()")
@@ -88,6 +89,16 @@ class OnlyOneModuleCleared(Scenario):
         backward(self.loss())
         backward(self.loss())
         optimizers[0].step()
+
+
+@reported("gradient-not-cleared", "warning", ENCODER + HEAD, 20)
+class NoZeroGradUnderLongAccumulation(NoZeroGrad):
+    steps, skip = 20, ("lightning", "accelerate", "fabric", "transformers", "attach")
+
+    def train_batch(self, optimizers, backward):
+        for _ in range(70):
+            backward(self.loss())
+        super().train_batch(optimizers, backward)
 
 
 @reported("rate-too-high", "warning", MATRICES, 1, "at a learning rate of 1")
@@ -143,3 +154,13 @@ class NanBetweenChecks(Scenario):
 
     def loss(self):
         return super().loss() * (torch.nan if self.bug and self.batch == 57 else 1)
+
+
+@reported("non-finite", "error", ENCODER, 67)
+class NanInOneOfTwoNetworks(Scenario):
+    steps = 90
+
+    def loss(self):
+        x, spoilt = self.inputs(), self.bug and self.batch == 57
+        first = (self.encoder(x) - x).square().mean() * (torch.nan if spoilt else 1)
+        return first + (self.head(x) - x[:, :2]).square().mean()

@@ -94,6 +94,27 @@ class FreshOptimizerForEachFold(Long):
 
 
 @quiet
+class FoldsLoadedThroughData(FreshOptimizerForEachFold):
+    def after_step(self):
+        if self.batch % 17 == 0:
+            for name, parameter in self.named_parameters():
+                parameter.data.copy_(self.initial[name])
+            self.optimizer.state.clear()
+
+
+@quiet
+class SinesThenCosines(Scenario):
+    skip = ONE_LOOP
+
+    def build(self):
+        angles = torch.arange(40.0)[:, None] * 0.7 ** torch.arange(32.0)
+        self.positions = nn.Embedding.from_pretrained(torch.cat([angles.sin(), angles.cos()], 1))
+
+    def features(self, x):
+        return self.encoder(x) + self.positions(torch.arange(16))[:, :WIDTH]
+
+
+@quiet
 class GradientsAssignedInPlace(Scenario):
     skip = ONE_LOOP
 

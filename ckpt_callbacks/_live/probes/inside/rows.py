@@ -16,6 +16,7 @@ from ckpt_callbacks._diff.samples import Sample, Values, read
 from ckpt_callbacks._live.model.walk import TensorEntry
 from ckpt_callbacks._live.probes.probe import Found, Occasion, Probe, Watchlist
 from ckpt_callbacks._live.run import Run
+from ckpt_callbacks._live.steps.hooks import is_recording
 from ckpt_callbacks._rules.evidence import RunEvidence, Tensors
 
 _COLUMNS = 16
@@ -38,7 +39,7 @@ class _Lookups(HiddenHook):
         self.has_run, ids = True, args[0] if args else None
         if not isinstance(module, nn.Embedding) or not is_plain(ids) or ids.is_floating_point():
             return
-        if torch.is_inference_mode_enabled():
+        if torch.is_inference_mode_enabled() or is_recording():
             return
         if self.marks is None or self.marks.device != ids.device:
             self.marks = torch.zeros(3, self._rows + 1, dtype=torch.float32, device=ids.device)
@@ -155,17 +156,20 @@ def _uses(entry: TensorEntry, marks: Values) -> Values:
 
 
 def _sections(entries: list[TensorEntry]) -> Sample:
-    """The first columns of the whole rows that this rank holds, by entry and first row."""
+    """Both ends of the whole rows that this rank holds, by entry and first row.
+
+    One end would not do: a table of sines and then cosines begins with half a row of zeros.
+    """
     views = {}
     for entry in entries:
         values = entry.shard.values()
         if values is not None and values.is_floating_point() and values.itemsize > 1:
             width = min(entry.info.shape[1], _COLUMNS)
-            blocks = [
-                b for b in entry.shard.blocks(values) if not b[0][1] and b[1].shape[1] >= width
-            ]
-            if blocks:
-                views[entry, blocks[0][0][0]] = torch.cat([block[:, :width] for _, block in blocks])
+            blocks = [(at[0], block) for at, block in entry.shard.blocks(values) if not at[1]]
+            for first, block in blocks[:1]:
+                if block.shape[1] >= width:
+                    ends = block[:, : width // 2], block[:, width // 2 - width :]
+                    views[entry, first] = torch.cat(ends, 1)
     return Sample(views)
 
 

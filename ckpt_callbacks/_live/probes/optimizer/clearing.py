@@ -14,7 +14,7 @@ from ckpt_callbacks._live.steps.optimizers import TrackedOptimizer
 from ckpt_callbacks._rules.live.state import STALE_STEPS
 
 _SAMPLED_VALUES = 32
-_MOST_PASSES = 64  # in one step
+_MOST_SAMPLED_PASSES = 64  # in one step
 
 Mark = tuple[int, int]  # a gradient's identity and version
 
@@ -88,11 +88,11 @@ class ClearingProbe(Probe):
                 entry: mark
                 for entry, mark in inquiry.marks.items()
                 if (now[entry] if inquiry.passes else now[entry] == mark)
-                if inquiry.passes < _MOST_PASSES
             }
             inquiry.passes += 1
-            gradients = {entry: entry.shard.gradient() for entry in inquiry.marks}
-            inquiry.found.append(spreads(gradients, _SAMPLED_VALUES))
+            if inquiry.passes <= _MOST_SAMPLED_PASSES:
+                gradients = {entry: entry.shard.gradient() for entry in inquiry.marks}
+                inquiry.found.append(spreads(gradients, _SAMPLED_VALUES))
             self._before |= now
 
     def _after_pass(self, _: tuple[Any, ...]) -> None:

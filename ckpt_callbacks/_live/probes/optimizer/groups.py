@@ -26,6 +26,7 @@ class _Rates:
     flattening: Flattening = Flattening.NONE
     former: Sequence[float] = ()
     flat_steps: int = 0
+    warm_up_rate: float = 0.0  # a common one below them all, for as long as it has not changed
 
     def add(self, rates: list[float], is_scheduled: bool) -> None:
         before, self.latest = [rate for rate in self.latest if isinstance(rate, float)], rates
@@ -37,6 +38,9 @@ class _Rates:
             is_wilful = self.steps <= GRACE_STEPS or min(before) < rates[0] != max(before)
             sudden = Flattening.MAY_BE_MEANT if is_scheduled else Flattening.SUDDEN
             self.flattening, self.former = sudden if is_wilful else Flattening.NONE, before
+            self.warm_up_rate = rates[0] if rates[0] < min(before) else 0.0
+        elif rates[0] != self.warm_up_rate:
+            self.warm_up_rate = 0.0
         self.flat_steps += self.flattening is not Flattening.NONE
 
 
@@ -56,7 +60,7 @@ class GroupProbe(Probe):
     def at_gradients(self, tracked: TrackedOptimizer) -> None:
         if len(groups := tracked.groups) > 1:
             rates = [group.get("lr", 0) for group in groups]
-            if all(type(rate) is float and rate > 0 for rate in rates):
+            if all(isinstance(rate, float) and rate > 0 for rate in rates):
                 known = self._rates.get(tracked) or self._rates.setdefault(tracked, _Rates(rates))
                 known.add(rates, "initial_lr" in groups[0] or self.run.traits.managed)
         is_own_step = self._held_twice and not self.run.counter.is_nested(tracked)
@@ -79,7 +83,8 @@ class GroupProbe(Probe):
             reading = GroupReading(listings.get(id(entry.shard.tensor), 1), entry in shared)
             if (rates := flat.get(group.tracked)) and group.number < len(rates.former):
                 ratio = max(rates.former) / rates.former[group.number]
-                reading = reading._replace(flattening=rates.flattening, former_ratio=ratio)
+                how = Flattening.MAY_BE_MEANT if rates.warm_up_rate else rates.flattening
+                reading = reading._replace(flattening=how, former_ratio=ratio)
             if reading != (1, False, Flattening.NONE, 1):
                 yield entry, reading
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ckpt_callbacks._compat.optimizers import has_state, state_of, trace_of_gradients
+from ckpt_callbacks._compat.torch_shards import plain_values
 from ckpt_callbacks._compat.torch_tensors import local_part, version
 from ckpt_callbacks._core.dtypes import HALF_PRECISION
 from ckpt_callbacks._core.model.roles import starts_at_zero
@@ -47,6 +48,9 @@ class RestartProbe(Probe):
         self._versions: dict[int, int] = {}  # of each witness, after its latest step
         self._stateful: dict[int, int] = {}  # by witness, the size of the optimizer with state
         self._restarts: Counter[int] = Counter()
+        # A write through ``.data`` leaves the version alone, so after one restart values decide.
+        self._values: dict[int, Sample] = {}
+        self._doubtful: list[tuple[int, Sample, Sample]] = []
 
     def before_first_step(self) -> None:
         self._starts = {}
@@ -59,14 +63,20 @@ class RestartProbe(Probe):
             self._starts[tracked].rates += [rate] if isinstance(rate, float) else []
         if self._stateful and not has_state(tracked.optimizer()):
             witness = self._witness(tracked)
-            size, then = self._stateful.pop(id(witness), None), self._versions.get(id(witness))
+            size = self._stateful.pop(key := id(witness), None)
             # Weights that were written to meanwhile, as in a new fold, do need a new optimizer.
-            if witness is not None and size is not None and then == version(witness):
-                self._restarts[id(witness)] += size == _size(tracked)
+            if witness is None or size != _size(tracked) or self._versions[key] != version(witness):
+                return
+            if key in self._values:
+                self._doubtful.append((key, self._values[key], _glimpse(witness)))
+            else:
+                self._restarts[key] = 1
 
     def after_update(self, tracked: TrackedOptimizer) -> None:
         if (witness := self._witness(tracked)) is not None:
             self._versions[key := id(witness)] = version(witness)
+            if key in self._restarts:
+                self._values[key] = _glimpse(witness)
             if key not in self._stateful and has_state(tracked.optimizer()):
                 self._stateful[key] = _size(tracked)
 
@@ -75,13 +85,17 @@ class RestartProbe(Probe):
             starts, self._starts = self._starts, None
             for tracked, start in starts.items():
                 yield from _readings(tracked, start)
-        for entry, group in self.watched.membership.groups.items() if +self._restarts else ():
+        doubtful, self._doubtful = self._doubtful, []
+        values = read(*(sample for _, *both in doubtful for sample in both))
+        for (key, _, _), then, now in zip(doubtful, values[::2], values[1::2], strict=True):
+            self._restarts[key] += all(map(np.array_equal, then.values(), now.values()))
+        for entry, group in self.watched.membership.groups.items() if self._restarts else ():
             restarts = self._restarts[id(self._witness(group.tracked))]
             if restarts and not group.reading.line_search:
                 yield entry, RestartReading(restarts)
 
     def close(self) -> None:
-        self._starts = None
+        self._starts, self._values, self._doubtful = None, {}, []
         self._witnesses.clear()
 
     def _witness(self, tracked: TrackedOptimizer) -> Tensor | None:
@@ -123,6 +137,10 @@ def _readings(tracked: TrackedOptimizer, start: _Start) -> Found:
         is_fresh = may_show and bool(not values[entry].any() or (values[entry] == 1).all())
         count = int(np.nan_to_num(steps[entry]).max(initial=0)) if entry in steps else 0
         yield entry, RestartReading(0, True, False, count, is_fresh, may_show, jump)
+
+
+def _glimpse(witness: Tensor) -> Sample:
+    return spreads({"values": plain_values(local_part(witness))}, _SAMPLED_VALUES)
 
 
 def _size(tracked: TrackedOptimizer) -> int:

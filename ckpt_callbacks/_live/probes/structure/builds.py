@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.hooks import unserializable_hook
@@ -88,8 +89,13 @@ class BuildProbe(Probe):
         self._unhook()
 
 
-@uncompiled
 def _registered(probe: weakref.ref[BuildProbe], layer: nn.Module, _: str, value: object) -> None:
+    if not torch.compiler.is_compiling():  # where a call that is not compiled breaks the graph
+        _note(probe, layer, value)
+
+
+@uncompiled
+def _note(probe: weakref.ref[BuildProbe], layer: nn.Module, value: object) -> None:
     if (alive := probe()) is not None and is_plain(value):
         try:
             alive.note(layer, value)

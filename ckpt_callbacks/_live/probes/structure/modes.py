@@ -43,7 +43,7 @@ class ModeProbe(Probe):
             if mode.longest:
                 entries = self.watched.held_by(tracked)
                 norms = [entry for entry in entries if entry.info.beside_statistics]
-                affected = entries if mode.has_trained and self._has_dropout() else norms
+                affected = entries if self._has_dropout() else norms
                 reading, mode.longest = ModeReading(mode.longest, mode.has_trained), 0
                 yield from ((entry, reading) for entry in affected)
 

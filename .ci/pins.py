@@ -9,6 +9,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 OLDEST_MINOR = 10
+UNPINNED = ("ckpt-callbacks", "triton")  # each build of torch chooses its own Triton
 HEADER = """\
 # The versions that the tests run on. Written by `make pins`.
 # Where a release needs a newer Python than yours, its marker leaves the choice to pip.
@@ -24,7 +25,7 @@ def pin(distribution):
 
 
 if __name__ == "__main__":
-    pins = {pin(d) for d in distributions() if canonicalize_name(d.name) != "ckpt-callbacks"}
+    pins = {pin(d) for d in distributions() if canonicalize_name(d.name) not in UNPINNED}
     lines = sorted(pins, key=lambda line: line.partition("==")[0])
     Path(__file__).parents[1].joinpath("constraints.txt").write_text(
         HEADER + "\n".join(lines) + "\n", encoding="utf-8"

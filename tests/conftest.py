@@ -14,6 +14,8 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 # Test models are tiny, and thread pools only make parallel workers fight for the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
+# Triton reads this when it is first imported, which torch may do at any time.
+os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
 
 # These start ranks, browsers, servers or other programs, compile, or time the device.
 SLOW = [
@@ -24,6 +26,7 @@ SLOW = [
         "cli/test_pipes.py",
         "cli/test_watch.py",
         "diff/test_fused.py",
+        "diff/test_triton.py",
         "distributed",
         "frameworks/test_misuse.py",
         "launch/test_commands.py",
@@ -74,11 +77,6 @@ def _repeats_a_scenario(item):
 def pytest_collection_finish():
     # Trainers collect garbage as they start, which would walk every imported library each time.
     gc.freeze()
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from ckpt_callbacks._compare.matching import find_ties, match
 from ckpt_callbacks._compare.sides import Side
 from ckpt_callbacks._compare.streaming import AnyTensor, Pair
 from ckpt_callbacks._core.text import collapse, printable
-from ckpt_callbacks._diff.pieces import readable, why_unreadable
+from ckpt_callbacks._diff.readable import readable, why_unreadable
 from ckpt_callbacks._errors import CheckpointError
 from ckpt_callbacks._rules.options import CompareOptions
 

@@ -16,7 +16,7 @@ from ckpt_callbacks._checkpoints.tensors import Raw
 from ckpt_callbacks._compare.streaming import AnyTensor, read
 from ckpt_callbacks._compat.torch_modules import locate
 from ckpt_callbacks._core.model.names import plain_names
-from ckpt_callbacks._diff.pieces import why_unreadable
+from ckpt_callbacks._diff.readable import why_unreadable
 from ckpt_callbacks._files.faults import blaming, fault
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | nn.Module

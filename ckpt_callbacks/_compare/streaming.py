@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from ckpt_callbacks._checkpoints import StoredTensor
 from ckpt_callbacks._core.figures import Total, Totals, merge_by_owner
 from ckpt_callbacks._diff.fused import expect_work
 from ckpt_callbacks._diff.measure import measure
-from ckpt_callbacks._diff.pieces import Piece, flat_range, readable
+from ckpt_callbacks._diff.readable import flat_range, readable
 
 AnyTensor = Tensor | StoredTensor
 Pair = tuple[AnyTensor, AnyTensor]
@@ -25,6 +26,14 @@ _BUFFER_BYTES = 8 << 20  # each read opens its file, which shows in the time bel
 _ALIGNMENT = 64
 # torch has threads of its own, so without numba a second worker only keeps the reading going.
 _MOST_WORKERS, _MOST_WORKERS_WITH_TORCH = 6, 2
+
+
+class Piece(NamedTuple):
+    """Values ``start`` to ``stop``, in row-major order, of the pair at position ``owner``."""
+
+    owner: int
+    start: int
+    stop: int
 
 
 def measure_pairs(

@@ -38,6 +38,12 @@ class Shard:
         return () if nn.parameter.is_lazy(self.tensor) else tuple(self.tensor.shape)
 
     @property
+    def compute_device(self) -> torch.device:
+        """Where it is used. FSDP may keep it on the CPU in between."""
+        device: torch.device = self.tensor.device
+        return device
+
+    @property
     def engine_group(self) -> int | None:
         """The parameter group in which an engine updates this rank's part."""
         return None
@@ -77,6 +83,11 @@ class _Distributed(Shard):
     """FSDP2 and tensor parallelism."""
 
     is_sharded = True
+
+    @property
+    def compute_device(self) -> torch.device:
+        stored, mesh = super().compute_device, self.tensor.device_mesh
+        return torch.device(mesh.device_type) if stored.type == "cpu" else stored
 
     def values(self) -> Tensor | None:
         return plain_values(local_part(self.tensor))
@@ -158,9 +169,14 @@ class _Flat(Shard):
     is_sharded = is_flat = True
     reports_arrival = False
 
-    def __init__(self, flat: Any, index: int, replica: tuple[int, int]) -> None:
+    def __init__(self, flat: Any, index: int, wrapper: Any) -> None:
         super().__init__(flat if flat._params is None else flat._params[index])
-        self._flat, self._index, self._replica = flat, index, replica
+        self._flat, self._index, self._replica = flat, index, _replica_under(wrapper)
+        self._compute_device: torch.device = wrapper.compute_device
+
+    @property
+    def compute_device(self) -> torch.device:
+        return self._compute_device
 
     @property
     def replica(self) -> tuple[int, int]:
@@ -214,9 +230,9 @@ def flat_shards(models: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, str, S
     for wrapper in {module for model in models for module in model.modules()}:
         if (flat := getattr(vars(wrapper).get("_handle"), "flat_param", None)) is None:
             continue
-        shards, replica = {}, _replica_under(wrapper)
+        shards = {}
         for index, origin in enumerate(flat._param_infos):
-            shard = shards[id(origin.module), origin.param_name] = _Flat(flat, index, replica)
+            shard = shards[id(origin.module), origin.param_name] = _Flat(flat, index, wrapper)
             yield origin.module, origin.param_name, shard
         for tie in flat._shared_param_infos:
             yield tie.module, tie.param_name, shards[id(tie.prim_module), tie.prim_param_name]

@@ -31,8 +31,8 @@ def is_plain(value: object) -> TypeGuard[Tensor]:
 
 
 def is_transforming() -> bool:
-    """Inside ``torch.func.grad``, ``vmap`` and the like."""
-    return torch._C._functorch.peek_interpreter_stack() is not None
+    """Inside ``torch.jit.trace``, ``torch.func.grad``, ``vmap`` and the like."""
+    return torch._C._is_tracing() or torch._C._functorch.peek_interpreter_stack() is not None
 
 
 def is_constant(value: object) -> bool:
@@ -67,8 +67,14 @@ def two_norms(tensors: list[Tensor]) -> list[Tensor]:
     return [found[index] for index in range(len(tensors))]
 
 
-def copy_all(targets: list[Tensor], sources: list[Tensor], non_blocking: bool) -> None:
-    torch._foreach_copy_(targets, sources, non_blocking=non_blocking)
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def flattened(tensors: list[Tensor]) -> Tensor:
+    """All their values in one row, without a Python call for each."""
+    values: Tensor = torch._utils._flatten_dense_tensors(tensors)
+    return values
 
 
 def parameter_behind(value: Tensor) -> Tensor | None:

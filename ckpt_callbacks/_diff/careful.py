@@ -1,4 +1,4 @@
-"""Totals in float64, for every dtype and every value. Slow, so kept for pieces that need it."""
+"""Totals and words for every dtype and every value. Slow, so kept for pieces that need it."""
 
 import math
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ckpt_callbacks._core.figures import Total
+from ckpt_callbacks._diff.fingerprint import FLOAT_BITS
 
 _LOW_HALF = (1 << 32) - 1
 
@@ -76,3 +77,30 @@ def _same(old: Tensor, new: Tensor) -> Tensor:
         old, new = old.to(torch.complex128), new.to(torch.complex128)
         return _same(old.real, new.real) & _same(old.imag, new.imag)
     return (old == new) | (old.isnan() & new.isnan())
+
+
+def careful_words(values: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A new tensor with each row's words as int64, and a mask of the non-finite values."""
+    if values.is_complex():
+        parts = torch.view_as_real(values.to(torch.promote_types(values.dtype, torch.complex64)))
+        real, imaginary = (careful_words(part)[0] for part in parts.unbind(-1))
+        return _folded(real * (_LOW_HALF + 2) + imaginary), ~parts.isfinite().all(-1)
+    nonfinite = None
+    if values.is_floating_point():
+        values = values if values.dtype in FLOAT_BITS else values.float()
+        integers, infinity = FLOAT_BITS[values.dtype]
+        bits = values.view(integers)
+        magnitude = bits & torch.iinfo(integers).max
+        nonfinite = magnitude >= infinity
+        values = (bits * magnitude.sign()).masked_fill_(magnitude > infinity, infinity + 1)
+        if values.itemsize == 2:
+            paired = torch.nn.functional.pad(values, (0, values.shape[1] % 2)).reshape(-1)
+            values = paired.view(torch.int32).view(len(values), -1)
+    if values.dtype.itemsize == 8:
+        return _folded(values.view(torch.int64)), nonfinite
+    return values.long(), nonfinite
+
+
+def _folded(words: Tensor) -> Tensor:
+    """Repeat the high half in the low one, since two changes of the top bit alone would cancel."""
+    return words ^ ((words >> 32) & _LOW_HALF)

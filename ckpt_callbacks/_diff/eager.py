@@ -1,5 +1,12 @@
-"""The torch backend. It takes every piece, on any device."""
+"""The torch backend. It takes every piece, on any device.
 
+A quick pass handles ordinary floats with a few kernels a batch and reused scratch. What that cannot
+vouch for goes to a careful pass.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -8,52 +15,96 @@ from torch import Tensor
 
 from ckpt_callbacks._compat.torch_tensors import copy_all
 from ckpt_callbacks._core.figures import Total
-from ckpt_callbacks._diff.careful import careful_totals
+from ckpt_callbacks._diff.careful import careful_totals, careful_words
 from ckpt_callbacks._diff.fingerprint import FLOAT_BITS, SEGMENT, Digests, segment_keys
-from ckpt_callbacks._diff.measurement import COLUMNS, TIES, Measurement
-from ckpt_callbacks._diff.pieces import Piece, batches, flat_range, gather, grouped, segments_of
+from ckpt_callbacks._diff.lattice import Sampling, stride_of
+from ckpt_callbacks._diff.measurement import AFTER, BEFORE, COLUMNS, TIES, Measurement
+from ckpt_callbacks._diff.pieces import Forms, Pieces, device_of, joined, segments_of
+from ckpt_callbacks._diff.readable import flat_range
 
-_CPU_CHUNK = 3 << 16  # the scratch for this many values stays in cache
-_ACCELERATOR_CHUNK = 1 << 21  # enough work to hide a kernel launch
-# The float64 pass holds many wide temporaries, so it takes this fraction of a chunk at a time.
-_CAREFUL_SHARE = 4
-_LOW_HALF = (1 << 32) - 1
+# Values in a batch. On a CPU its scratch stays in the last cache, and an accelerator is kept busy
+# for longer than a launch takes. The careful passes hold many wide temporaries.
+_CPU_TOTALS, _CPU_SUMS, _CPU_CAREFUL = 3 << 18, 1 << 19, 1 << 16
+_TOTALS, _SUMS, _CAREFUL = 1 << 23, 1 << 24, 1 << 19
 
 
-def add_totals(job: Measurement, pieces: list[Piece]) -> list[Piece]:
-    for device, local in grouped(pieces, lambda owner: job.afters[owner].device).items():
-        _careful_pass(job, _quick_pass(job, local, device), device)
+def add_totals(job: Measurement, pieces: Pieces) -> Pieces:
+    for device, local in job.grouped(pieces, device_of).items():
+        sizes = (_CPU_TOTALS, _CPU_CAREFUL) if device.type == "cpu" else (_TOTALS, _CAREFUL)
+        by_fit = job.grouped(local, _fits_float32)
+        if True in by_fit:
+            by_fit[True] = _as_memory_allows(partial(_quick_pass, job, by_fit[True], device), sizes)
+        _careful_pass(job, joined(by_fit.values()), device, sizes[-1])
         if job.refresh:
-            _refresh(job, local, device)
-    return []
+            _refresh(job, local, sizes[0])
+    return joined([])
 
 
-def add_sums(job: Digests, pieces: list[Piece]) -> list[Piece]:
-    for device, local in grouped(pieces, lambda owner: job.tensors[owner].device).items():
-        _torch_sums(job, local, device)
-    return []
+def add_sums(job: Digests, pieces: Pieces) -> Pieces:
+    for device, local in job.grouped(pieces, device_of).items():
+        sizes = (_CPU_SUMS, _CPU_CAREFUL) if device.type == "cpu" else (_SUMS, _CAREFUL)
+        keys = (
+            torch.from_numpy(segment_keys()).long().to(device, non_blocking=device.type == "cuda")
+        )
+        by_fit = job.grouped(local, _is_narrow_float)
+        if True in by_fit:
+            by_fit[True] = _as_memory_allows(partial(_quick_sums, job, by_fit[True], keys), sizes)
+        _careful_sums(job, joined(by_fit.values()), keys, sizes[-1])
+    return joined([])
 
 
-def _quick_pass(job: Measurement, pieces: list[Piece], device: torch.device) -> list[Piece]:
+def add_samples(job: Sampling, pieces: Pieces) -> None:
+    alike: dict[tuple[torch.Size, int, torch.device], list[int]] = {}
+    tensors, counts = job.sides[0], job.counts.tolist()
+    for owner in pieces[:, 0].tolist():
+        key = tensors[owner].shape, counts[owner], tensors[owner].device
+        alike.setdefault(key, []).append(owner)
+    for (shape, count, device), owners in alike.items():
+        stride = stride_of(shape.numel())
+        places = torch.arange(0, count * stride, stride, device=device).remainder_(shape.numel())
+        indices: list[Tensor] = []
+        for owner in owners:
+            if tensors[owner].is_contiguous():
+                job.taken[owner] = tensors[owner].view(-1).index_select(0, places)
+            else:  # take() would do, but MPS lacks it
+                indices = indices or [
+                    places // shape[dim + 1 :].numel() % size for dim, size in enumerate(shape)
+                ]
+                job.taken[owner] = tensors[owner][tuple(indices)]
+
+
+def _as_memory_allows(run: Callable[[int], Pieces], sizes: tuple[int, int]) -> Pieces:
+    with suppress(torch.OutOfMemoryError):
+        return run(sizes[0])
+    return run(sizes[1])
+
+
+def _fits_float32(forms: Forms) -> bool:
+    return all(form.dtype == torch.float32 or form.dtype.itemsize <= 2 for form in forms)
+
+
+def _is_narrow_float(forms: Forms) -> bool:
+    return forms[0].dtype in FLOAT_BITS and forms[0].dtype.itemsize <= 4
+
+
+def _values_in(batch: Pieces) -> int:
+    return len(batch) * int(batch[0, 2] - batch[0, 1])
+
+
+def _quick_pass(job: Measurement, pieces: Pieces, device: torch.device, size: int) -> Pieces:
     """Measure in float32, and return the pieces for which that is not enough."""
-    by_fit = grouped(pieces, partial(_fits_float32, job))
-    narrow, wide = by_fit.get(True, []), by_fit.get(False, [])
-    plan = batches(narrow, _chunk_size(device), job.likeness)
-    if not plan:
-        return wide
-    done = [piece for batch in plan for piece in batch]
-    largest = max(len(batch) * (batch[0].stop - batch[0].start) for batch in plan)
-    scratch = torch.empty(3, largest, dtype=torch.float32, device=device)
-    out = torch.zeros(COLUMNS, len(done), dtype=torch.float32, device=device)
+    plan = job.batches(pieces, size)
+    scratch = torch.empty(3, max(map(_values_in, plan)), dtype=torch.float32, device=device)
+    out = torch.zeros(COLUMNS, sum(map(len, plan)), dtype=torch.float32, device=device)
     for batch, columns in zip(plan, out.split(list(map(len, plan)), dim=1), strict=True):
-        before, after = gather(job.befores, batch, device), gather(job.afters, batch, device)
-        _quick_totals(before, after, job.threshold32, scratch, columns)
-    return wide + job.keep_safe(out.cpu().double().numpy().T, np.array(done))
-
-
-def _fits_float32(job: Measurement, owner: int) -> bool:
-    dtypes = job.befores[owner].dtype, job.afters[owner].dtype
-    return all(dtype == torch.float32 or dtype.itemsize <= 2 for dtype in dtypes)
+        _quick_totals(
+            job.gather(BEFORE, batch, device),
+            job.gather(AFTER, batch, device),
+            job.threshold32,
+            scratch,
+            columns,
+        )
+    return job.keep_safe(out.cpu().double().numpy().T, joined(plan))
 
 
 def _quick_totals(
@@ -92,79 +143,87 @@ def _largest(magnitudes: Tensor, out: Tensor) -> None:
     torch.amax(magnitudes.view(torch.int32), 1, out=out.view(torch.int32))
 
 
-def _careful_pass(job: Measurement, pieces: list[Piece], device: torch.device) -> None:
+def _careful_pass(job: Measurement, pieces: Pieces, device: torch.device, size: int) -> None:
     if device.type == "mps":  # which has no float64
         device = torch.device("cpu")
-    plan = batches(pieces, _chunk_size(device) // _CAREFUL_SHARE, job.likeness)
-    if not plan:
+    if not (plan := job.batches(pieces, size)):
         return
-    owners = [piece.owner for batch in plan for piece in batch]
+    owners = joined(plan)[:, 0]
     out = torch.empty(len(owners), len(Total), dtype=torch.float64, device=device)
     for batch, rows in zip(plan, out.split(list(map(len, plan))), strict=True):
-        before, after = gather(job.befores, batch, device), gather(job.afters, batch, device)
+        before, after = job.gather(BEFORE, batch, device), job.gather(AFTER, batch, device)
         rows.copy_(careful_totals(before, after, job.threshold))
-    job.keep(out.cpu().numpy(), np.array(owners))
+    job.keep(out.cpu().numpy(), owners)
 
 
-def _refresh(job: Measurement, pieces: list[Piece], device: torch.device) -> None:
-    in_flight = False
-    for batch in batches(pieces, _chunk_size(device), job.likeness):
-        targets = [flat_range(job.befores[owner], *span) for owner, *span in batch]
-        sources = [flat_range(job.afters[owner], *span) for owner, *span in batch]
-        to_host = targets[0].is_cpu and device.type != "cpu"
-        in_flight |= to_host
-        copy_all(targets, sources, non_blocking=to_host)
-    if in_flight:
-        # Queued behind the copies, so host memory is complete once it arrives.
-        torch.zeros(1, dtype=torch.uint8, device=device).cpu()
+def _refresh(job: Measurement, pieces: Pieces, size: int) -> None:
+    for forms, alike in job.grouped(pieces, tuple).items():
+        # Other values are copied to be put in order, so those go a little at a time.
+        for batch in [alike] if forms[AFTER].is_packed else job.batches(alike, min(size, _CAREFUL)):
+            spans = batch.tolist()
+            copy_all(*([flat_range(side[i], *span) for i, *span in spans] for side in job.sides))
 
 
-def _torch_sums(job: Digests, pieces: list[Piece], device: torch.device) -> None:
-    tensors = job.tensors
-    # Whole segments and each tensor's shorter last one go into different batches.
-    cut = []
-    for owner, _, stop in pieces:
-        whole = stop - stop % SEGMENT
-        cut += [Piece(owner, 0, whole), Piece(owner, whole, stop)]
-    plan = batches(cut, _chunk_size(device), lambda owner: tensors[owner].dtype)
-    segments = segments_of([piece for batch in plan for piece in batch], SEGMENT)
-    keys = torch.from_numpy(segment_keys()).to(device, torch.int64, non_blocking=True)
-    out = torch.zeros(2, len(segments), dtype=torch.int64, device=device)
+def _whole_segments(job: Digests, pieces: Pieces, size: int) -> tuple[list[Pieces], Pieces]:
+    """Batches that hold either whole segments or tensors' shorter last ones, and those segments."""
+    owners, starts, stops = pieces.T
+    ends = stops - stops % SEGMENT
+    cut = [np.column_stack([owners, *span]) for span in ((starts, ends), (ends, stops))]
+    plan = job.batches(joined(cut), size)
+    return plan, segments_of(joined(plan), SEGMENT)
+
+
+def _quick_sums(job: Digests, pieces: Pieces, keys: Tensor, size: int) -> Pieces:
+    """Sum the segments as if all were finite, and return those that are not."""
+    by_width = job.grouped(pieces, lambda forms: forms[0].dtype.itemsize).items()
+    # ``size`` counts 32-bit words.
+    parts = [_whole_segments(job, group, size * 4 // width) for width, group in by_width]
+    plan, segments = [b for batches, _ in parts for b in batches], joined(s for _, s in parts)
+    out = torch.zeros(2, len(segments), dtype=torch.int64, device=keys.device)
+    sums, plain_sums = out[0], out[1].view(torch.float32)
+    most = max(_words_in(job, batch) for batch in plan)
+    words, products = keys.new_empty(most, dtype=torch.int32), keys.new_empty(most)
     done = 0
     for batch in plan:
-        width = min(SEGMENT, batch[0].stop - batch[0].start)
-        words, nonfinite = _words(gather(tensors, batch, device).reshape(-1, width))
+        width = min(SEGMENT, int(batch[0, 2] - batch[0, 1]))
+        values = job.gather(0, batch, keys.device).reshape(-1, width)
+        rows = slice(done, done := done + len(values))
+        torch.sum(values, 1, dtype=torch.float32, out=plain_sums[rows])
+        own = words[: _words_in(job, batch)].view(len(values), -1)
+        bits = own.view(FLOAT_BITS[values.dtype][0])
+        if bits.shape[1] > width:
+            bits[:, width:].zero_()
+        # The bits of -0.0 are the least integer, so this makes it 0.0.
+        torch.threshold(
+            values.view(bits.dtype), torch.iinfo(bits.dtype).min, 0, out=bits[:, :width]
+        )
+        torch.mul(own, keys[: own.shape[1]], out=(keyed := products[: own.numel()].view_as(own)))
+        torch.sum(keyed, 1, out=sums[rows])
+        del values  # a gathered copy would outlive the next one's making
+    found = out.cpu().numpy()
+    finite = np.isfinite(found[1].view(np.float32)[: len(segments)])
+    job.keep(segments[finite], found[0, finite], np.zeros(finite.sum(), np.int64))
+    rest: Pieces = segments[~finite]
+    return rest
+
+
+def _words_in(job: Digests, batch: Pieces) -> int:
+    owner, start, stop = batch[0].tolist()
+    return len(batch) * math.ceil((stop - start) * job.sides[0][owner].itemsize / 4)
+
+
+def _careful_sums(job: Digests, pieces: Pieces, keys: Tensor, size: int) -> None:
+    plan, segments = _whole_segments(job, pieces, size)
+    if not plan:
+        return
+    out = torch.zeros(2, len(segments), dtype=torch.int64, device=keys.device)
+    done = 0
+    for batch in plan:
+        width = min(SEGMENT, int(batch[0, 2] - batch[0, 1]))
+        words, nonfinite = careful_words(job.gather(0, batch, keys.device).reshape(-1, width))
         sums, counts = out[:, done : done + len(words)]
-        torch.sum(words.mul_(keys[:width]), 1, out=sums)
+        torch.sum(words.mul_(keys[: words.shape[1]]), 1, out=sums)
         if nonfinite is not None:
             torch.sum(nonfinite, 1, out=counts)
         done += len(words)
-    job.keep(segments, out.cpu().numpy().T)
-
-
-def _words(values: Tensor) -> tuple[Tensor, Tensor | None]:
-    """A new tensor with an int64 word for each value, and a mask of the non-finite values."""
-    if values.is_complex():
-        real, imaginary = _words(values.real)[0], _words(values.imag)[0]
-        finite = values.real.isfinite() & values.imag.isfinite()
-        return _folded(real * (_LOW_HALF + 2) + imaginary), ~finite
-    nonfinite = None
-    if values.is_floating_point():
-        values = values if values.dtype in FLOAT_BITS else values.float()
-        integers, infinity = FLOAT_BITS[values.dtype]
-        bits = values.view(integers)
-        magnitude = bits & torch.iinfo(integers).max
-        nonfinite = magnitude >= infinity
-        values = (bits * magnitude.sign()).masked_fill_(magnitude > infinity, infinity + 1)
-    if values.dtype.itemsize == 8:
-        return _folded(values.view(torch.int64)), nonfinite
-    return values.long(), nonfinite
-
-
-def _folded(words: Tensor) -> Tensor:
-    """Repeat the high half in the low one, since two changes of the top bit alone would cancel."""
-    return words ^ ((words >> 32) & _LOW_HALF)
-
-
-def _chunk_size(device: torch.device) -> int:
-    return _CPU_CHUNK if device.type == "cpu" else _ACCELERATOR_CHUNK
+    job.keep(segments, *out.cpu().numpy())

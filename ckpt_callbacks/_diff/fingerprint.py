@@ -1,9 +1,10 @@
 """A 64-bit digest of every value of a tensor: enough to tell whether it changed, without a copy.
 
-Each value becomes an integer word. A segment's words are multiplied by distinct odd keys and
-summed modulo 2**64, so one changed value always changes the sum, and neither a swap nor two sign
-flips cancel. The sums are then scrambled with their positions. Integer arithmetic makes the digest
-the same on every device. As in the figures, -0.0 equals 0.0 and all NaNs are alike.
+Each value becomes an integer word; 16-bit floats make one in pairs. A segment's words are
+multiplied by distinct odd keys and summed modulo 2**64, so one changed value always changes the
+sum, and neither a swap nor two sign flips cancel. The sums are then scrambled with their positions.
+Integer arithmetic makes the digest the same on every device. As in the figures, -0.0 equals 0.0 and
+all NaNs are alike.
 """
 
 from functools import cache
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ckpt_callbacks._core.figures import Fingerprint
+from ckpt_callbacks._diff.pieces import Job, Pieces
 
 SEGMENT = 1 << 15  # divides every chunk size
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -26,20 +28,25 @@ FLOAT_BITS = {
 }
 
 
-class Digests:
+class Digests(Job):
     """Tensors, and the sums that backends have added for their segments."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
-        self.tensors = tensors
-        self._digests = _scramble(np.array([tensor.numel() for tensor in tensors], np.uint64))
+        super().__init__(tensors)
+        self._digests = _scramble(self.sizes.astype(np.uint64))
         self._nonfinite = np.zeros(len(tensors), np.int64)
 
-    def keep(self, segments: NDArray[np.int64], sums: NDArray[np.int64]) -> None:
-        """For each segment (owner, start, stop): its keyed sum, and its non-finite values."""
-        owners, positions = segments[:, 0], segments[:, 1].astype(np.uint64) + np.uint64(1)
-        scrambled = _scramble(sums[:, 0].view(np.uint64) + positions * _GOLDEN)
-        np.add.at(self._digests, owners, scrambled)
-        np.add.at(self._nonfinite, owners, sums[:, 1])
+    def keep(self, segments: Pieces, sums: NDArray[np.int64], nonfinite: NDArray[np.int64]) -> None:
+        """For each segment: its keyed sum, and its count of non-finite values."""
+        positions = segments[:, 1].astype(np.uint64) + np.uint64(1)
+        scrambled = _scramble(sums.view(np.uint64) + positions * _GOLDEN)
+        self.keep_scrambled(segments[:, 0], scrambled.view(np.int64), nonfinite)
+
+    def keep_scrambled(
+        self, owners: NDArray[np.int64], sums: NDArray[np.int64], nonfinite: NDArray[np.int64]
+    ) -> None:
+        np.add.at(self._digests, owners, sums.view(np.uint64))
+        np.add.at(self._nonfinite, owners, nonfinite)
 
     def fingerprints(self) -> list[Fingerprint]:
         return list(map(Fingerprint, self._digests.tolist(), self._nonfinite.tolist()))

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
 from itertools import pairwise
@@ -11,12 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from ckpt_callbacks._core.figures import Total
 from ckpt_callbacks._diff.fingerprint import FLOAT_BITS, SEGMENT, Digests, segment_keys
-from ckpt_callbacks._diff.measurement import COLUMNS, SAFE_LEAST, SAFE_MOST, TIES, Measurement
-from ckpt_callbacks._diff.pieces import Piece, grouped, segments_of
+from ckpt_callbacks._diff.measurement import KERNEL_COLUMNS, SAFE_LEAST, SAFE_MOST, Measurement
+from ckpt_callbacks._diff.pieces import Job, Pieces, joined, kernel_form, segments_of
 
 Kernel = Callable[..., None]
 
@@ -31,12 +29,6 @@ _LIKE = {
     torch.bfloat16: np.zeros(1, np.int16),
     torch.float16: np.zeros(1, np.uint16),
 }
-_COLUMNS = [
-    *(Total.ABS_BEFORE, Total.ABS_AFTER, Total.ABS_DELTA),
-    *(Total.SQUARED_DELTA, Total.SQUARED_BEFORE, Total.DELTA_DOT_BEFORE),
-    *(Total.DIFFERENT, Total.CHANGED, TIES),
-    *(Total.MAX_DELTA, Total.MAX_BEFORE, Total.MAX_AFTER),
-]
 
 _values_seen = 0
 
@@ -60,83 +52,58 @@ def worthwhile(values: int) -> bool:
     return _values_seen >= _WORTH_OVER_TIME
 
 
-def _accepts(tensor: Tensor) -> bool:
-    """Whether the tensor's memory is exactly its values, in order, in a format the loops know."""
-    return (
-        tensor.is_cpu
-        and tensor.dtype in _LIKE
-        and tensor.is_contiguous()
-        and not tensor.is_neg()
-        and tensor.data_ptr() != 0
-    )
-
-
-def add_totals(job: Measurement, pieces: list[Piece]) -> list[Piece]:
-    sides = job.befores, job.afters
-    by_dtype, rest = _share(sides, pieces)
+def add_totals(job: Measurement, pieces: Pieces) -> Pieces:
+    by_dtype, rest = _share(job, pieces)
     for dtype, group in by_dtype.items():
         segments = segments_of(group, _CACHED_VALUES)
         options = _LIKE[dtype], np.float32(job.threshold32), SAFE_LEAST, SAFE_MOST, job.refresh
-        out, rows = np.zeros((len(segments), len(_COLUMNS))), np.zeros((len(segments), COLUMNS))
-        if _run("totals", sides, segments, out, options, job.threaded):
-            rows[:, _COLUMNS] = out
-            group = job.keep_safe(rows, segments)
-        rest += group
-    return rest
+        out = np.zeros((len(segments), len(KERNEL_COLUMNS)))
+        has_run = _run("totals", job, segments, out, options, job.threaded)
+        rest.append(job.keep_from_kernel(out, segments) if has_run else group)
+    return joined(rest)
 
 
-def add_sums(job: Digests, pieces: list[Piece]) -> list[Piece]:
-    by_dtype, rest = _share([job.tensors], pieces)
+def add_sums(job: Digests, pieces: Pieces) -> Pieces:
+    by_dtype, rest = _share(job, pieces)
     for dtype, group in by_dtype.items():
         segments = segments_of(group, SEGMENT)
         # Words are signed, and float16 needs no widening here.
         options = np.zeros(1, f"i{dtype.itemsize}"), segment_keys(), np.int32(FLOAT_BITS[dtype][1])
         out = np.zeros((len(segments), 2), np.int64)
-        if _run("keyed_sums", [job.tensors], segments, out, options):
-            job.keep(segments, out)
+        if _run("keyed_sums", job, segments, out, options):
+            job.keep(segments, *out.T)
         else:
-            rest += group
-    return rest
+            rest.append(group)
+    return joined(rest)
 
 
-def _share(
-    sides: Sequence[Sequence[Tensor]], pieces: list[Piece]
-) -> tuple[dict[Any, list[Piece]], list[Piece]]:
+def _share(job: Job, pieces: Pieces) -> tuple[dict[torch.dtype, Pieces], list[Pieces]]:
     """The pieces for numba by their dtype, and the others."""
-    first, last = sides[0], sides[-1]
-
-    def common_dtype(owner: int) -> torch.dtype | None:
-        fits = _accepts(last[owner]) and (first is last or _accepts(first[owner]))
-        return last[owner].dtype if fits and first[owner].dtype == last[owner].dtype else None
-
-    by_dtype = grouped(pieces, common_dtype)
-    rest = by_dtype.pop(None, [])
-    values = sum(piece.stop for group in by_dtype.values() for piece in group)
-    return (by_dtype, rest) if worthwhile(values) else ({}, pieces)
+    groups = job.grouped(pieces, kernel_form)
+    ours = {form: groups.pop(form) for form in list(groups) if form and form.device.type == "cpu"}
+    values = sum(int((group[:, 2] - group[:, 1]).sum()) for group in ours.values())
+    if not (values and worthwhile(values)):
+        return {}, [pieces]
+    return {form.dtype: group for form, group in ours.items()}, list(groups.values())
 
 
 def _run(
     name: str,
-    sides: Sequence[Sequence[Tensor]],
-    segments: NDArray[np.int64],
+    job: Job,
+    segments: Pieces,
     out: NDArray[Any],
     options: tuple[Any, ...],
     threaded: bool = True,
 ) -> bool:
-    owners, starts, stops = segments.T
-    like = options[0]
-    distinct, inverse = np.unique(owners, return_inverse=True)
-    work = np.empty((len(segments), len(sides) + 1), np.int64)
-    for column, tensors in enumerate(sides):
-        addresses = np.array([tensors[owner].data_ptr() for owner in distinct.tolist()], np.int64)
-        work[:, column] = addresses[inverse] + starts * like.itemsize
-    work[:, -1] = stops - starts
+    starts, stops = segments[:, 1:2], segments[:, 2:]
+    addresses = job.addresses(segments) + starts * options[0].itemsize
+    work = np.ascontiguousarray(np.hstack([addresses, stops - starts]))
     kernel = _compiled(name, (work, out, *options))
     if kernel is None:
         return False
 
     # ``alive`` keeps the memory in place if Ctrl-C ends the call before its threads.
-    def share(start: int, stop: int, alive: object = sides) -> None:
+    def share(start: int, stop: int, alive: object = job) -> None:
         kernel(work[start:stop], out[start:stop], *options)
 
     if threaded:

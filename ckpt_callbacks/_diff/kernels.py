@@ -120,7 +120,7 @@ def _add_block(before, after, threshold, row):
 def totals(work, out, like, threshold, tame_least, tame_most, refresh):
     """For each row of ``work`` (two addresses and a length), fill a row of ``out``.
 
-    The columns are those of ``fused._COLUMNS``. Only safe segments are refreshed: the others still
+    The columns are the ``KERNEL_COLUMNS``. Only safe segments are refreshed: the others still
     have to be measured in float64.
     """
     for segment in range(len(work)):
@@ -169,13 +169,17 @@ def _keyed_sum(words, keys):
 def keyed_sums(work, out, like, keys, infinity):
     """For each row of ``work`` (an address and a length), a keyed sum and a non-finite count."""
     # Two loops, because one would run entirely at the few lanes of its 64-bit sum.
-    words = np.empty(_WORDS, like.dtype)
+    bits = np.empty(_WORDS * 4 // like.itemsize, like.dtype)
+    words = bits.view(np.int32)
     for segment in range(len(work)):
         values = carray(_pointer(work[segment, 0], like), work[segment, 1])
-        for start in range(0, len(values), _WORDS):
-            block = values[start : start + _WORDS]
+        for start in range(0, len(values), len(bits)):
+            block = values[start : start + len(bits)]
             ahead = work[segment, 0] + start * like.itemsize + _PREFETCH_BYTES
-            for line in range(0, _WORDS * like.itemsize, 64):
+            for line in range(0, _WORDS * 4, 64):
                 _prefetch(ahead + line)
-            out[segment, 1] += _canonical(block, words, infinity)
-            out[segment, 0] += _keyed_sum(words[: len(block)], keys[start:])
+            out[segment, 1] += _canonical(block, bits, infinity)
+            if len(block) < len(bits):
+                bits[len(block)] = 0  # the partner of an odd last value
+            count, first = (block.nbytes + 3) // 4, start * like.itemsize // 4
+            out[segment, 0] += _keyed_sum(words[:count], keys[first:])

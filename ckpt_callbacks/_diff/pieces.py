@@ -1,8 +1,6 @@
-"""Any tensor as runs of plain values, so that scratch memory does not grow with its size."""
+"""Tensors as runs of values, so that scratch memory does not grow with their size."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from itertools import chain
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -10,146 +8,105 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ckpt_callbacks._compat.torch_tensors import flattened
+from ckpt_callbacks._diff.readable import flat_range
+
 _Key = TypeVar("_Key")
 
-_MOST_DENSIFIED = 1 << 28
-# These pack several values in a byte, or have no arithmetic, so their bits are compared.
-_OPAQUE = {
-    getattr(torch, name): torch.int16 if name == "bits16" else torch.uint8
-    for name in (
-        *("float4_e2m1fn_x2", "bits1x8", "bits2x4", "bits4x2", "bits8", "bits16"),
-        *(f"{sign}int{width}" for sign in ("", "u") for width in range(1, 8)),
-    )
-    if hasattr(torch, name)
-}
+# Rows of owner, start and stop: those values, in row-major order, of the tensor at that position.
+Pieces = NDArray[np.int64]
+
+# A longer piece is worth kernels of its own, and copying it next to another would add traffic.
+_LONGEST_STACKED = 1 << 20
 
 
-class Piece(NamedTuple):
-    """Values ``start`` to ``stop``, in row-major order, of the tensor at position ``owner``."""
-
-    owner: int
-    start: int
-    stop: int
+class Form(NamedTuple):
+    dtype: torch.dtype
+    device: torch.device
+    is_packed: bool  # its memory is exactly its values, in order
 
 
-def why_unreadable(tensor: Tensor) -> str | None:
-    """Why a tensor's values cannot be read, or ``None`` when they can."""
-    if type(tensor) is not Tensor and torch.nn.parameter.is_lazy(tensor):
-        return "it belongs to a lazy module that has not run yet"
-    if tensor.is_meta:
-        return "it is on the meta device and holds no values"
-    if tensor.is_nested:
-        return "it is a nested tensor"
-    if tensor.layout != torch.strided:
-        too_large = tensor.numel() > _MOST_DENSIFIED
-        return f"it is sparse, with over {_MOST_DENSIFIED:,} values" if too_large else None
-    if _wraps_tensors(tensor):
-        if hasattr(tensor, "to_local"):
-            return why_unreadable(tensor.to_local())
-        if type(tensor).dequantize is Tensor.dequantize:
-            return f"it is a {type(tensor).__name__}, which has no plain values"
-    elif tensor.is_cpu or tensor.is_cuda:
-        storage = tensor.untyped_storage()
-        # Sharding and offloading free the storage under a live tensor; reading it would crash.
-        if tensor.numel() and not storage.nbytes():
-            return "its storage has been freed"
-    return None
+Forms = tuple[Form, ...]  # one for each side
 
 
-def _wraps_tensors(tensor: Tensor) -> bool:
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+class Job:
+    """Lists of plain tensors that match up, and the pieces that their values make."""
+
+    def __init__(self, *sides: list[Tensor]) -> None:
+        self.sides, self.sizes = sides, np.array(list(map(Tensor.numel, sides[-1])), np.int64)
+        # Numbered, so that thousands of tensors are sorted without another look at any of them.
+        numbers: dict[tuple[tuple[torch.dtype, torch.device, bool], ...], int] = {}
+        forms = zip(*(map(_form, side) for side in sides), strict=True)
+        self._numbers = np.array([numbers.setdefault(f, len(numbers)) for f in forms], np.int64)
+        self._forms = [tuple(map(Form._make, each)) for each in numbers]
+
+    def whole(self) -> Pieces:
+        """A piece for each tensor that has values."""
+        owners = np.flatnonzero(self.sizes)
+        return np.column_stack([owners, np.zeros_like(owners), self.sizes[owners]])
+
+    def grouped(self, pieces: Pieces, key: Callable[[Forms], _Key]) -> dict[_Key, Pieces]:
+        numbers = self._numbers[pieces[:, 0]]
+        groups: dict[_Key, list[Pieces]] = {}
+        for number in np.unique(numbers).tolist():
+            groups.setdefault(key(self._forms[number]), []).append(pieces[numbers == number])
+        return {name: joined(group) for name, group in groups.items()}
+
+    def addresses(self, pieces: Pieces) -> NDArray[np.int64]:
+        """Where each piece's tensor begins, with a column for each side."""
+        distinct, inverse = np.unique(pieces[:, 0], return_inverse=True)
+        owners = distinct.tolist()
+        table = [[side[owner].data_ptr() for owner in owners] for side in self.sides]
+        return np.array(table, np.int64).T[inverse]
+
+    def batches(self, pieces: Pieces, size: int) -> list[Pieces]:
+        """Of at most ``size`` values, each of equally long pieces of the same forms."""
+        found: list[Pieces] = []
+        for alike in self.grouped(segments_of(pieces, size), tuple).values():
+            lengths = alike[:, 2] - alike[:, 1]
+            for length in np.unique(lengths).tolist():
+                group = alike[lengths == length]
+                count = size // length if length <= _LONGEST_STACKED else 1
+                found += (group[first : first + count] for first in range(0, len(group), count))
+        return found
+
+    def gather(self, side: int, batch: Pieces, device: torch.device) -> Tensor:
+        """A batch's values on ``device``, a row for each piece. The result may alias its source."""
+        tensors = self.sides[side]
+        if len(batch) > 1 and (self.sizes[batch[:, 0]] == batch[0, 2] - batch[0, 1]).all():
+            rows = [tensors[owner] for owner in batch[:, 0].tolist()]
+        else:
+            rows = [flat_range(tensors[owner], *span) for owner, *span in batch.tolist()]
+        values = flattened(rows) if len(rows) > 1 else rows[0]
+        return values.view(len(batch), -1).to(device).resolve_conj().resolve_neg()
 
 
-def readable(tensor: Tensor) -> Tensor:
-    """A plain strided tensor with these values; for a DTensor, this rank's shard."""
-    if reason := why_unreadable(tensor):
-        raise ValueError(f"cannot read a tensor: {reason}")
-    if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
-        if _wraps_tensors(tensor):
-            return readable(getattr(tensor, "to_local", tensor.dequantize)())
-        tensor = tensor.as_subclass(Tensor)
-    if tensor.is_quantized:
-        return tensor.dequantize()
-    if tensor.layout != torch.strided:
-        return tensor.to_dense()
-    return tensor.view(_OPAQUE[tensor.dtype]) if tensor.dtype in _OPAQUE else tensor
+def _form(tensor: Tensor) -> tuple[torch.dtype, torch.device, bool]:
+    has_memory = (tensor.is_cpu or tensor.is_cuda) and tensor.data_ptr() != 0
+    is_packed = has_memory and tensor.is_contiguous() and not tensor.is_neg()
+    return tensor.dtype, tensor.device, is_packed
 
 
-@contextmanager
-def undisturbed() -> Iterator[None]:
-    """Keep the caller's autograd and autocast out of the arithmetic."""
-    with ExitStack() as stack:
-        # Unlike no_grad, this may also write to tensors that were made in inference mode.
-        stack.enter_context(torch.inference_mode())
-        for device_type in ("cpu", "cuda", "mps", "xpu"):
-            if torch.is_autocast_enabled(device_type):
-                stack.enter_context(torch.autocast(device_type, enabled=False))
-        yield
+def device_of(forms: Forms) -> torch.device:
+    """Where the work is done."""
+    return forms[-1].device
 
 
-def whole_pieces(tensors: Sequence[Tensor]) -> list[Piece]:
-    """A piece for each tensor that has values."""
-    sizes = map(Tensor.numel, tensors)
-    return [Piece(owner, 0, size) for owner, size in enumerate(sizes) if size]
+def kernel_form(forms: Forms) -> Form | None:
+    """The form of every side, if it is one that a kernel can read by its address."""
+    form = forms[0]
+    is_known = form.dtype in (torch.float32, torch.bfloat16, torch.float16)
+    return form if is_known and form.is_packed and len(set(forms)) == 1 else None
 
 
-def grouped(pieces: Sequence[Piece], key: Callable[[int], _Key]) -> dict[_Key, list[Piece]]:
-    """The pieces, grouped by a function of their owner."""
-    groups: dict[_Key, list[Piece]] = {}
-    for piece in pieces:
-        groups.setdefault(key(piece.owner), []).append(piece)
-    return groups
+def joined(groups: Iterable[Pieces]) -> Pieces:
+    return np.concatenate([np.zeros((0, 3), np.int64), *groups])
 
 
-def segments_of(pieces: Sequence[Piece], size: int) -> NDArray[np.int64]:
-    """The pieces cut into runs of at most ``size`` values, as rows of owner, start and stop."""
-    table = np.fromiter(chain.from_iterable(pieces), np.int64).reshape(-1, 3)
-    counts = -((table[:, 1] - table[:, 2]) // size)
-    table = table.repeat(counts, axis=0)
+def segments_of(pieces: Pieces, size: int) -> Pieces:
+    """The pieces cut into runs of at most ``size`` values."""
+    counts = -((pieces[:, 1] - pieces[:, 2]) // size)
+    table = pieces.repeat(counts, axis=0)
     table[:, 1] += size * (np.arange(len(table)) - (counts.cumsum() - counts).repeat(counts))
     table[:, 2] = np.minimum(table[:, 2], table[:, 1] + size)
     return table
-
-
-def batches(
-    pieces: Sequence[Piece], size: int, likeness: Callable[[int], Hashable]
-) -> list[list[Piece]]:
-    """Batches of at most ``size`` values, each of equally long pieces whose owners are alike."""
-    groups: dict[tuple[int, Hashable], list[Piece]] = {}
-    for piece in map(Piece._make, segments_of(pieces, size).tolist()):
-        groups.setdefault((piece.stop - piece.start, likeness(piece.owner)), []).append(piece)
-    return [
-        group[first : first + size // length]
-        for (length, _), group in groups.items()
-        for first in range(0, len(group), size // length)
-    ]
-
-
-def flat_range(tensor: Tensor, start: int, stop: int) -> Tensor:
-    """A 1-D view of these values where the strides allow one, else a copy of them alone."""
-    if stop - start == tensor.numel():
-        return tensor if tensor.dim() == 1 else tensor.reshape(-1)
-    if tensor.dim() == 1:
-        return tensor[start:stop]
-    if tensor.is_contiguous():
-        return tensor.view(-1)[start:stop]
-    inner = tensor.numel() // len(tensor)
-    parts = []
-    while start < stop:
-        row, offset = divmod(start, inner)
-        if offset or stop - start < inner:
-            parts.append(flat_range(tensor[row], offset, min(inner, offset + stop - start)))
-        else:
-            parts.append(tensor[row : stop // inner].reshape(-1))
-        start += parts[-1].numel()
-    return torch.cat(parts) if len(parts) > 1 else parts[0]
-
-
-def gather(tensors: Sequence[Tensor], batch: list[Piece], device: torch.device) -> Tensor:
-    """A batch's values on ``device``, a row for each piece. The result may alias its source."""
-    rows = [flat_range(tensors[owner], start, stop) for owner, start, stop in batch]
-    if rows[0].is_cpu and device.type != "cpu":
-        # Row by row: stacking on the host first would lose the pinned memory.
-        rows = [row.to(device, non_blocking=True) for row in rows]
-    stacked = torch.stack(rows) if len(rows) > 1 else rows[0].unsqueeze(0)
-    return stacked.to(device).resolve_conj().resolve_neg()

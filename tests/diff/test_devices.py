@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -10,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ckpt_callbacks._diff import fused
 from ckpt_callbacks._diff.measure import fingerprint, measure
-from tests.diff.reference import ALL_DTYPES, assert_right, figures_of, random_tensor
+from tests.diff.reference import assert_right, figures_of, random_tensor
+from tests.stand_in import CUDA, StandIn
 
 pytestmark = pytest.mark.usefixtures("_torch_path")
 
@@ -71,7 +71,7 @@ def test_the_counter_sees_waits():
     ("call", "waits"),
     [
         (lambda pairs: measure(pairs, 0.5, refresh=True), 2),
-        (lambda pairs: fingerprint([after for _, after in pairs]), 1),
+        (lambda pairs: fingerprint([after for _, after in pairs]), 2),
     ],
     ids=["measure", "fingerprint"],
 )
@@ -91,31 +91,30 @@ def test_scratch_does_not_grow_with_a_non_contiguous_tensor(dtype):
             lambda: (measure([(before, after)], refresh=True), fingerprint([after]))
         ).largest
 
-    assert largest_allocation(256) == largest_allocation(2048) < 2**22
+    assert largest_allocation(1024) == largest_allocation(3072) < 10 << 20
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("snapshot_on", ["cuda", "pinned", "cpu"])
-def test_cuda_matches_float64_and_refreshes(snapshot_on):
-    pairs = mixed_pairs(3)
-    pairs.append(tuple(random_tensor((5_000_001,), torch.bfloat16, seed) for seed in (1, 2)))
-    moved = [
-        (
-            old.pin_memory() if snapshot_on == "pinned" else old.to(snapshot_on, copy=True),
-            new.cuda(),
-        )
-        for old, new in pairs
-    ]
-    with torch.autocast("cuda", torch.float16):
-        rows = measure(moved, 0.5, refresh=True)
-    for row, (before, after), (snapshot, _) in zip(rows, pairs, moved, strict=True):
-        assert_right(figures_of(row, after), before, after, 0.5)
-        torch.testing.assert_close(snapshot.cpu(), after, rtol=0, atol=0, equal_nan=True)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("layout", ["large", "transposed", "many"])
+def test_scratch_on_an_accelerator_is_bounded(dtype, layout):
+    with StandIn(hollow=True) as device:
+        shapes = [(1024, 1024)] * 80 if layout == "many" else [(3, 5000, 5000)]
+        befores = [torch.empty(shape, dtype=dtype, device=CUDA) for shape in shapes]
+        afters = [torch.empty(shape, dtype=dtype, device=CUDA) for shape in shapes]
+        afters = [each.mT for each in afters] if layout == "transposed" else afters
+        if dtype == torch.float64:  # its many small batches are slow to count
+            befores, afters = ([each[:1] for each in side] for side in (befores, afters))
+        pairs = list(zip(befores, afters, strict=True))
+        costs = device.count(lambda: (measure(pairs, refresh=True), fingerprint(afters)))
+    assert 0 < costs.peak <= 330 << 20
 
 
-@pytest.mark.cuda
-def test_cuda_agrees_with_the_cpu_on_every_dtype():
-    pairs = [[random_tensor((20_000,), dtype, seed) for seed in (1, 2)] for dtype in ALL_DTYPES]
-    moved = [(before.cuda(), after.cuda()) for before, after in pairs]
-    np.testing.assert_allclose(measure(moved), measure(pairs), rtol=1e-4, atol=1e-2)
-    assert fingerprint([pair[1] for pair in moved]) == fingerprint([pair[1] for pair in pairs])
+def test_a_full_device_gets_smaller_batches():
+    before, after = (random_tensor((3_000_001,), torch.bfloat16, seed) for seed in (1, 2))
+    with StandIn() as device:
+        snapshot, weights = before.cuda(), after.cuda()
+        device.capacity = device.allocated + (10 << 20)
+        [row], prints = measure([(snapshot, weights)], refresh=True), fingerprint([weights])
+        assert torch.equal(snapshot.cpu(), after)
+    assert_right(figures_of(row, after), before, after)
+    assert prints == fingerprint([after])

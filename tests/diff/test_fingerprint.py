@@ -81,6 +81,8 @@ def test_both_paths_give_the_same_digest_for_any_bits(dtype, monkeypatch):
         torch.randint(256, (size * 8,), generator=generator, dtype=torch.uint8).view(dtype)
         for size in (1, 129, SEGMENT, 100_001)
     ]
+    tensors += [random_tensor((size,), dtype) * 0 for size in (1, 513, 100_001)]  # with -0.0
+    tensors += [random_tensor((size,), dtype) for size in (3, 3, 511, 100_001)]
     monkeypatch.setattr(fused, "worthwhile", lambda values: False)
     by_torch = fingerprint(tensors)
     monkeypatch.setattr(fused, "worthwhile", lambda values: True)

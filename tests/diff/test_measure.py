@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ckpt_callbacks._core.figures import Total
 from ckpt_callbacks._diff.measure import measure
-from ckpt_callbacks._diff.pieces import flat_range
+from ckpt_callbacks._diff.readable import flat_range
 from tests.diff.reference import (
     ALL_DTYPES,
     FLOATS,

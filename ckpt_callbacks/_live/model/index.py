@@ -67,7 +67,7 @@ class ModelIndex:
         """Where most values are; an accelerator if there is one: the rest may be offloaded."""
         values: Counter[torch.device] = Counter()
         for entry in self.entries.values():
-            values[entry.shard.tensor.device] += entry.info.values
+            values[entry.shard.compute_device] += entry.info.values
         usable = [device for device in values if device.type != "meta"]
         return max(usable, key=lambda d: (d.type != "cpu", values[d]), default=torch.device("cpu"))
 

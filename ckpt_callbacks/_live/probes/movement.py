@@ -36,6 +36,7 @@ class MovementProbe(Probe):
             snapshots.hand_over(before - now, now)
         self._fingerprinted = now
         changes = snapshots.check(occasion.values, now, refresh=occasion.logged)
+        occasion.fingerprints.update(snapshots.fingerprints)
         reverted = self._reverts.reverted(occasion.values)
         if self._versions is None:
             self._versions = self.run.index.versions()

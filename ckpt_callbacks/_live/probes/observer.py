@@ -66,7 +66,7 @@ class Observer:
         new_steps = self._run.counter.settle()
         self._watched.update(final)
         found: dict[Any, Readings] = defaultdict(Readings)
-        occasion = Occasion(new_steps, logged, between_ranks, self._watched.values(), found)
+        occasion = Occasion(new_steps, logged, between_ranks, self._watched.values(), found, {})
         for probe in self._probes:
             for entry, reading in probe.read(occasion):
                 found[entry][type(reading)] = reading

@@ -5,6 +5,7 @@ from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
+from ckpt_callbacks._core.figures import Fingerprint
 from ckpt_callbacks._core.model.roles import is_running_statistic
 from ckpt_callbacks._core.model.tensors import TensorInfo, expected_names, names_under
 from ckpt_callbacks._core.readings import Readings
@@ -136,6 +137,7 @@ class Occasion(NamedTuple):
     between_ranks: bool
     values: Mapping[TensorEntry, Tensor]  # this rank's part of each watched tensor that can be read
     readings: Mapping[TensorEntry, Readings]  # what the earlier probes have read
+    fingerprints: dict[TensorEntry, Fingerprint]  # of those values, as far as probes have taken any
 
 
 # Readings, each with its tensor's entry. None stands for the run as a whole.

@@ -49,8 +49,11 @@ class ReplicaProbe(Probe):
         places = {e: e.shard.replica for e in occasion.values if e in watched.trainable}
         entries = [e for e, (_, count) in places.items() if count > 1 or not e.shard.is_sharded]
         self._read_directions()
-        prints = fingerprint([occasion.values[entry] for entry in entries])
-        for entry, (digest, _) in zip(entries, prints, strict=True):
+        prints = occasion.fingerprints
+        missing = {entry: occasion.values[entry] for entry in entries if entry not in prints}
+        prints.update(zip(missing, fingerprint(list(missing.values())), strict=True))
+        for entry in entries:
+            digest = prints[entry].digest
             # max_norm rescales the rows that this rank's batch looked up.
             is_free = getattr(entry.module, "max_norm", None) is not None
             if entry.shard.is_sharded:

@@ -1,6 +1,5 @@
 """What tensors held at the last logged check: exact copies within a budget, then fingerprints."""
 
-import math
 import operator
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
@@ -10,16 +9,16 @@ import torch
 from torch import Tensor
 
 from ckpt_callbacks._core.figures import Fingerprint, Total, Totals, extrapolate
-from ckpt_callbacks._diff.measure import fingerprint, measure
+from ckpt_callbacks._diff.measure import fingerprint, measure, sample
 from ckpt_callbacks._live.model.walk import TensorEntry
 
 _MIB = 1 << 20
-# Copies stay on an accelerator only while each is small and all of them together are too.
-_SMALL_BYTES, _DEVICE_BYTES = _MIB, 64 * _MIB
+_DEVICE_BYTES = 64 * _MIB  # of copies that stay on accelerators
+# Other copies would cross to the device and back at every check. A larger budget asks for that.
+_DEFAULT_BUDGET = 1024 * _MIB
 # Samples come on top of the budget, so they share a fixed allowance.
-_SAMPLE_BYTES, _MOST_SAMPLED, _LEAST_SAMPLED = 8 * _MIB, 4096, 16
+_SAMPLE_BYTES, _MOST_SAMPLED, _LEAST_SAMPLED = 8 * _MIB, 16384, 16
 _layout = operator.attrgetter("nbytes", "dtype", "device")
-_GOLDEN_RATIO = 0.6180339887
 _MOVEMENT = [Total.DIFFERENT, Total.ABS_DELTA, Total.SQUARED_DELTA, Total.DELTA_DOT_BEFORE]
 
 
@@ -45,6 +44,7 @@ class Snapshots:
         self._budget, self._threshold = budget, threshold
         self._snapshots: dict[TensorEntry, _Snapshot] = {}
         self.ran_out_of_memory = False
+        self.fingerprints: dict[TensorEntry, Fingerprint] = {}  # those of the latest check
 
     def check(
         self, values: Mapping[TensorEntry, Tensor], frozen: Set[TensorEntry], refresh: bool
@@ -53,6 +53,7 @@ class Snapshots:
 
         Of a ``frozen`` tensor only a fingerprint is kept. ``refresh`` starts a new window.
         """
+        self.fingerprints = {}
         layouts = {entry: _layout(tensor) for entry, tensor in values.items()}
         self._snapshots = {e: s for e, s in self._snapshots.items() if s.layout == layouts.get(e)}
         try:
@@ -77,7 +78,7 @@ class Snapshots:
                 self._snapshots[entry] = by_name[entry.info.name]
 
     def clear(self) -> None:
-        self._snapshots = {}
+        self._snapshots, self.fingerprints = {}, {}
 
     def __contains__(self, entry: TensorEntry) -> bool:
         return entry in self._snapshots
@@ -88,10 +89,11 @@ class Snapshots:
         kept = {entry: s.kept for entry, s in self._snapshots.items() if s.kept is not None}
         hashed = [entry for entry, s in self._snapshots.items() if s.baseline is not None]
         prints = dict(zip(hashed, fingerprint([values[entry] for entry in hashed]), strict=True))
-        pairs = [
-            (before, _sample(values[entry], before.numel()) if entry in prints else values[entry])
-            for entry, before in kept.items()
-        ]
+        self.fingerprints |= prints
+        samples = _samples(
+            values, {entry: kept[entry].numel() for entry in prints if entry in kept}
+        )
+        pairs = [(before, samples.get(entry, values[entry])) for entry, before in kept.items()]
         totals = measure(pairs, self._threshold, refresh=refresh)
         rows = dict(zip(kept, totals, strict=True))
         movements = dict(zip(kept, totals[:, _MOVEMENT].tolist(), strict=True))
@@ -123,42 +125,36 @@ class Snapshots:
         hashed = []
         for entry in sorted(values, key=lambda entry: values[entry].nbytes):
             tensor = values[entry]
-            on_device = tensor.is_cpu or tensor.nbytes <= min(_SMALL_BYTES, device_room)
-            # Pinned memory is handed out in powers of two.
-            pinned = tensor.is_cuda and not on_device
-            cost = 1 << (tensor.nbytes - 1).bit_length() if pinned else tensor.nbytes
-            copy = None if entry in frozen or cost > room else self._copy(tensor, on_device, pinned)
+            on_device = tensor.is_cpu or tensor.nbytes <= device_room
+            fits = tensor.nbytes <= room and (on_device or self._budget > _DEFAULT_BUDGET)
+            copy = self._copy(tensor, on_device) if fits and entry not in frozen else None
             if copy is None:
                 hashed.append(entry)
                 continue
-            self._snapshots[entry] = _Snapshot(_layout(tensor), copy, cost)
-            room -= cost
-            device_room -= 0 if copy.is_cpu else cost
+            self._snapshots[entry] = _Snapshot(_layout(tensor), copy, copy.nbytes)
+            room -= copy.nbytes
+            device_room -= 0 if copy.is_cpu else copy.nbytes
         size = max(_LEAST_SAMPLED, min(_MOST_SAMPLED, _SAMPLE_BYTES // (4 * len(hashed) or 1)))
+        samples = _samples(values, {entry: size for entry in hashed if entry not in frozen})
         for entry, baseline in zip(hashed, fingerprint([values[e] for e in hashed]), strict=True):
-            sample = None if entry in frozen else _sample(values[entry], size)
+            self.fingerprints[entry] = baseline
             self._snapshots[entry] = _Snapshot(
-                _layout(values[entry]), sample, 0, baseline, baseline
+                _layout(values[entry]), samples.get(entry), 0, baseline, baseline
             )
 
-    def _copy(self, tensor: Tensor, on_device: bool, pinned: bool) -> Tensor | None:
+    def _copy(self, tensor: Tensor, on_device: bool) -> Tensor | None:
+        # Not pinned: torch would keep that memory, rounded up to powers of two, after the run.
         device = tensor.device if on_device else "cpu"
         try:
-            copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=device, pin_memory=pinned)
+            copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
         except RuntimeError:  # host allocators have no exception class of their own
             self.ran_out_of_memory = True
             return None
-        return copy.copy_(tensor, non_blocking=pinned)
+        return copy.copy_(tensor)
 
 
-def _sample(tensor: Tensor, size: int) -> Tensor:
-    """The same evenly spread values every time, with no random numbers and no stored indices."""
-    count = tensor.numel()
-    stride = int(count * _GOLDEN_RATIO) | 1
-    while count and math.gcd(stride, count) > 1:
-        stride += 2
-    indices = torch.arange(0, min(size, count) * stride, stride, device=tensor.device)
-    indices %= max(count, 1)
-    if tensor.is_contiguous():
-        return tensor.view(-1).index_select(0, indices)
-    return tensor.take(indices)
+def _samples(
+    values: Mapping[TensorEntry, Tensor], counts: Mapping[TensorEntry, int]
+) -> dict[TensorEntry, Tensor]:
+    taken = sample([values[entry] for entry in counts], list(counts.values()))
+    return dict(zip(counts, taken, strict=True))

@@ -188,11 +188,11 @@ class GradientTracer(StepListener):
 
 
 def _cross_section(gradient: Tensor) -> Tensor:
-    """Part of every row and of every column of a large gradient, which a CPU is slow to read.
+    """Part of every row and of every column of a large gradient, to spare a read of it all.
 
     Should all of that be zero, the tensor becomes a suspect and is read in full.
     """
-    if gradient.numel() < _LARGE or not gradient.is_cpu or gradient.layout != torch.strided:
+    if gradient.numel() < _LARGE or gradient.layout != torch.strided:
         return gradient
     if gradient.dim() < 2 or not gradient.is_contiguous():
         return gradient

@@ -31,7 +31,7 @@ def is_capturing() -> bool:
 
 def is_recording() -> bool:
     """Whether a forward hook's arithmetic would end up in the user's graph or transform."""
-    return torch.jit.is_tracing() or is_transforming() or is_capturing()
+    return is_transforming() or is_capturing()
 
 
 class TensorHooks:

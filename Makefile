@@ -8,12 +8,16 @@ LIBRARIES_VENV ?= .venv-libraries
 CORPUS_VENV ?= .venv-corpus
 # The demo needs none of the development tools, but uses their environment where there is one.
 DEMO_VENV ?= $(if $(wildcard $(VENV)/.installed),$(VENV),.venv-demo)
+# `make gpu` installs nothing. It uses .venv if there is one, unless you choose PYTHON.
+GPU_PYTHON := $(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(VENV)/bin/python)),$(PYTHON))
 
 LIBRARIES := bitsandbytes==0.51.0 mlflow-skinny==3.19.0 torchao==0.18.0 wandb==0.32.0
+# A CUDA build of torch brings its own. With a CPU build, the kernels' tests need one.
+TRITON := 'triton>=3.6,<3.9; sys_platform == "linux"'
 
 PYTEST := -m pytest -p tests.workers --numprocesses 2 --dist loadgroup
 
-.PHONY: help install test test-quick demo lint format bench docs pins
+.PHONY: help install test test-quick demo lint format bench gpu docs pins
 .PHONY: test-oldest test-deepspeed test-libraries corpus
 
 help: ## List the targets
@@ -47,6 +51,11 @@ bench: install ## Run the benchmarks, best on an idle machine
 	$(VENV)/bin/python benchmarks/record.py
 	$(VENV)/bin/python benchmarks/finetune.py
 	$(VENV)/bin/python benchmarks/launch.py
+	$(VENV)/bin/python benchmarks/estimates.py
+	$(VENV)/bin/python -m benchmarks.counts
+
+gpu: ## Test and time the monitor on a GPU, or rehearse on a CPU, and write gpu-report.md
+	@$(GPU_PYTHON) -m tests.gpu
 
 docs: install ## Rewrite docs/rules.md from the rules' own explanations
 	$(VENV)/bin/python -m tests.rules.test_docs
@@ -75,6 +84,7 @@ endef
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(call environment,$(VENV),constraints.txt)
+	$(VENV)/bin/python -m pip install --no-compile $(TRITON)
 	touch $@
 
 $(OLDEST_VENV)/.installed: pyproject.toml constraints-oldest.txt

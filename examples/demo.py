@@ -2,7 +2,7 @@
 
     python examples/demo.py
 
-It downloads nothing and runs on a CPU.
+It downloads nothing, and needs no GPU.
 """
 
 import contextlib
@@ -23,6 +23,7 @@ from ckpt_callbacks.torch import ParamUpdateMonitor
 
 STEPS, BATCH, CONTEXT, WIDTH = 200, 16, 24, 48
 TEXT = torch.tensor(list(Path(__file__).with_name("lighthouse.txt").read_bytes()))
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 console = Console(highlight=False)
 
 
@@ -34,7 +35,7 @@ class Block(nn.Module):
         self.mlp = nn.Sequential(nn.Linear(WIDTH, 128), nn.GELU(), nn.Linear(128, WIDTH))
 
     def forward(self, x):
-        future = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
+        future = nn.Transformer.generate_square_subsequent_mask(CONTEXT, x.device)
         seen = self.norm1(x)
         x = x + self.attn(seen, seen, seen, attn_mask=future, need_weights=False)[0]
         return x + self.mlp(self.norm2(x))
@@ -49,14 +50,14 @@ class LanguageModel(nn.Module):
         self.head = nn.Linear(WIDTH, 256)
 
     def forward(self, tokens):
-        x = self.embed_tokens(tokens) + self.embed_positions(torch.arange(CONTEXT))
+        x = self.embed_tokens(tokens) + self.embed_positions(torch.arange(CONTEXT).to(DEVICE))
         return self.head(self.blocks(x))
 
 
 def train(folder, *, bug, **options):
     """Returns the first and the last loss, and the monitor's last report."""
     torch.manual_seed(0)
-    model = LanguageModel()
+    model = LanguageModel().to(DEVICE)
     parts = ("embed", "norm", "attention" if bug else "attn", "mlp", "head")
     chosen = [p for name, p in model.named_parameters() if any(part in name for part in parts)]
     optimizer = torch.optim.AdamW(chosen, lr=3e-3)
@@ -65,7 +66,7 @@ def train(folder, *, bug, **options):
     monitor = ParamUpdateMonitor(model, optimizer, every_n_steps=10, log_dir=folder, **options)
     with monitor, SummaryWriter(folder) as writer:
         for step in range(1, STEPS + 1):
-            batch = windows[torch.randint(len(windows), (BATCH,))]
+            batch = windows[torch.randint(len(windows), (BATCH,))].to(DEVICE)
             loss = nn.functional.cross_entropy(model(batch[:, :-1]).mT, batch[:, 1:])
             loss.backward()
             optimizer.step()

@@ -177,7 +177,6 @@ def test_it_only_watches(layout):
         np.testing.assert_equal(watched, unwatched)
 
 
-@pytest.mark.cuda
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 @pytest.mark.parametrize("layout", COMMON)
 def test_nccl(layout):

@@ -100,26 +100,6 @@ def test_the_first_step_reads_nothing_back(watch):
     assert count_kernels(optimizer.step).waits == 0
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("monitor_first", [True, False])
-def test_a_real_cuda_graph(watch, monitor_first):
-    model, x = network().cuda(), torch.randn(4, 8, device="cuda")
-    optimizer, side = torch.optim.SGD(model.parameters(), 0.01), torch.cuda.Stream()
-    monitor = watch(model, optimizer) if monitor_first else None
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        train(model, optimizer, None, 3, lambda model: model(x).square().mean())
-    torch.cuda.current_stream().wait_stream(side)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        model(x).square().mean().backward()
-        optimizer.step()
-    with monitor or watch(model, optimizer) as monitor:
-        for _ in range(60):
-            graph.replay()
-            monitor.step()
-    assert (monitor.report.step, monitor.findings) == (60, [])
-
-
 class Offloading:
     """An optimizer for each weight steps a copy of it, and nothing hooks this object's step()."""
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch import nn
 
-from ckpt_callbacks import ParamUpdateError
 from tests.diff.test_devices import _torch_path  # noqa: F401
 from tests.diff.test_devices import watch as count_kernels
 from tests.live.loops import train
@@ -65,16 +64,3 @@ def test_a_frozen_base_is_never_read(watch):
         < 1 << 16
         < count_kernels(lambda: run(expect_frozen="base")).largest
     )
-
-
-@pytest.mark.cuda
-def test_on_a_gpu_large_snapshots_stay_on_the_host(watch):
-    model = nn.Sequential(nn.Linear(8, 4096), nn.Linear(4096, 8192), nn.Linear(8192, 2)).cuda()
-    optimizer = torch.optim.SGD(model[:2].parameters(), 1e-3)
-    before, allocated = model[1].weight.detach().double().cpu(), torch.cuda.memory_allocated()
-    monitor = watch(model, optimizer)
-    assert torch.cuda.memory_allocated() - allocated < 8 << 20
-    with pytest.raises(ParamUpdateError, match="not-in-optimizer"):
-        train(model, optimizer, monitor, 3, lambda m: m(torch.randn(4, 8).cuda()).square().mean())
-    delta = (model[1].weight.detach().cpu() - before).abs().max()
-    assert monitor.report.tensors["1.weight"].max_delta == pytest.approx(float(delta), rel=1e-5)

@@ -23,7 +23,7 @@ def inspect_checkpoint(
         if not pairs:
             raise ValueError(f"ignore={str(options.ignore)!r} leaves no tensors to inspect")
         rows = measure_pairs(list(pairs.values()), progress=progress)
-        figures = describe(pairs, dict(zip(pairs, rows, strict=True)), {}, options.categories)
+        figures = describe(pairs, rows, {}, options.categories)
         nans = {name: count_nans(stored[name]) for name, t in figures.items() if t.nonfinite_after}
         checkpoint.verify_unchanged()
 

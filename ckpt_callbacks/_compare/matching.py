@@ -35,11 +35,15 @@ class Matching:
 
 
 def match(old: Side, new: Side) -> Matching:
-    matching = Matching({}, list(old.tensors), list(new.tensors))
-    matching.pair_up(str, str)
-    matching.pair_up(without_module, without_module)
-    order = {name: place for place, name in enumerate(new.tensors)}
-    matching.common = dict(sorted(matching.common.items(), key=lambda item: order[item[1][1]]))
+    matching = Matching(
+        {name: (name, name) for name in new.tensors if name in old.tensors},
+        [name for name in old.tensors if name not in new.tensors],
+        [name for name in new.tensors if name not in old.tensors],
+    )
+    if matching.only_before and matching.only_after:
+        matching.pair_up(without_module, without_module)
+        order = {name: place for place, name in enumerate(new.tensors)}
+        matching.common = dict(sorted(matching.common.items(), key=lambda item: order[item[1][1]]))
     matching.pair_up(without_peft, without_peft)
     # A head may keep its name while the body gains a prefix, as with `transformer.` in GPT-2.
     if len(matching.common) < min(len(matching.only_before), len(matching.only_after)):
@@ -103,7 +107,7 @@ def find_ties(spare: Mapping[str, AnyTensor], shared: Mapping[str, AnyTensor]) -
     matrices = {name: t for name, t in spare.items() if len(t.shape) > 1 and count(t)}
     shapes = {tuple(tensor.shape) for tensor in matrices.values()}
     lookalikes: dict[object, list[str]] = defaultdict(list)
-    for name, tensor in shared.items():
+    for name, tensor in shared.items() if shapes else ():
         if tuple(tensor.shape) in shapes and (glimpse := _glimpse(tensor)):
             lookalikes[glimpse].append(name)
     ties = {}

@@ -1,5 +1,6 @@
 """``compare()``: match two sides, measure them and judge the figures."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -10,7 +11,14 @@ from ckpt_callbacks._compare.plan import Plan, inline
 from ckpt_callbacks._compare.sides import Side, Source, both_sides
 from ckpt_callbacks._compare.streaming import Pair, Progress, count_nans, measure_pairs
 from ckpt_callbacks._core.categories import Categories, CategorySpec
-from ckpt_callbacks._core.figures import GroupFigures, TensorFigures, Total, Totals, reshaped
+from ckpt_callbacks._core.figures import (
+    GroupFigures,
+    TensorFigures,
+    Total,
+    Totals,
+    reshaped,
+    tensor_figures,
+)
 from ckpt_callbacks._core.finding import apply_severity
 from ckpt_callbacks._core.model.kinds import kinds_of
 from ckpt_callbacks._core.model.patterns import PatternList
@@ -98,7 +106,7 @@ def compare_sides(
     """``trend`` remembers the run's earlier pairs, and is told of this one."""
     plan = Plan.of(old, new, options)
     pairs = plan.to_measure()
-    rows = dict(zip(pairs, _totals(list(pairs.values()), options.threshold, progress), strict=True))
+    rows = _totals(list(pairs.values()), options.threshold, progress)
     figures = describe(pairs, rows, plan.owners, options.categories)
     evidence = _evidence(plan, figures, rows, options, new.step)
     old.verify_unchanged()
@@ -109,15 +117,16 @@ def compare_sides(
         evidence = trend.add(evidence, end, steps)
 
     tensors = dict(evidence.tensors)
-    members: dict[str, list[str]] = {}
-    for name, tensor in tensors.items():
-        members.setdefault(tensor.category, []).append(name)
+    # The pairs' rows come first, and in this order.
+    in_order, members = list(tensors.values()), defaultdict(list)
+    for index, tensor in enumerate(in_order):
+        members[tensor.category].append(index)
 
-    def group(names: Sequence[str]) -> GroupFigures:
-        return GroupFigures.of(np.array([rows[n] for n in names]), [tensors[n] for n in names])
+    def group(indices: Sequence[int]) -> GroupFigures:
+        return GroupFigures.of(rows[indices], [in_order[index] for index in indices])
 
     return Report(
-        summary=group(list(tensors)),
+        summary=GroupFigures.of(rows[: len(in_order)], in_order),
         categories={key: group(members[key]) for key in options.categories.order(members)},
         tensors=tensors,
         only_before=list(plan.only_before),
@@ -139,11 +148,11 @@ def compare_sides(
 def _evidence(
     plan: Plan,
     figures: Mapping[str, TensorFigures],
-    rows: Mapping[str, Totals],
+    rows: Totals,
     options: CompareOptions,
     step: int | None,
 ) -> PairEvidence:
-    names = [*figures, *plan.only_before]
+    names, differences = [*figures, *plan.only_before], rows[:, Total.DIFFERENT].tolist()
     return PairEvidence(
         tensors={name: figures[name] for name in plan.pairs},
         only_before=list(plan.only_before),
@@ -155,13 +164,13 @@ def _evidence(
             if figures[name].nonfinite_after
         },
         differing={
-            name: float(rows[name][Total.DIFFERENT]) / tensor.values
-            for name, tensor in figures.items()
+            name: differing / tensor.values
+            for (name, tensor), differing in zip(figures.items(), differences, strict=True)
             if options.threshold and tensor.values
         },
-        expect_update={str(p): list(filter(p.matches, names)) for p in options.due_by(step)},
+        expect_update={str(p): p.among(names) for p in options.due_by(step)},
         critical=options.categories.critical_names(names),
-        expect_frozen=frozenset(filter(options.expect_frozen.matches, names)),
+        expect_frozen=frozenset(options.expect_frozen.among(names)),
         threshold=options.threshold,
         step=step,
     )
@@ -169,22 +178,30 @@ def _evidence(
 
 def describe(
     pairs: Mapping[str, Pair],
-    rows: Mapping[str, Totals],
+    rows: Totals,
     owners: Mapping[str, nn.Module],
     categories: Categories,
 ) -> dict[str, TensorFigures]:
     kinds = kinds_of({name: later.shape for name, (_, later) in pairs.items()}, owners)
-    return {
-        name: TensorFigures.of(rows[name], *pairs[name], category, kinds[name])
-        for name, category in categories.assign(kinds).items()
-    }
+    figures = tensor_figures(
+        rows,
+        [old for old, _ in pairs.values()],
+        [new for _, new in pairs.values()],
+        category=categories.assign(kinds).values(),
+        kind=kinds.values(),
+        exact=[True] * len(rows),
+    )
+    return dict(zip(pairs, figures, strict=True))
 
 
 def _totals(pairs: Sequence[Pair], threshold: float, progress: Progress | None) -> Totals:
     """One pass measures everything; where the shapes differ, each side against itself."""
     unlike = [index for index, (old, new) in enumerate(pairs) if old.shape != new.shape]
-    work = [(old if old.shape == new.shape else new, new) for old, new in pairs]
-    work += [(pairs[index][0], pairs[index][0]) for index in unlike]
+    work = list(pairs)
+    for index in unlike:
+        old, new = pairs[index]
+        work[index] = new, new
+        work.append((old, old))
     rows, earlier = np.split(measure_pairs(work, threshold, progress), [len(pairs)])
     for index, before_row in zip(unlike, earlier, strict=True):
         rows[index] = reshaped(before_row, rows[index])

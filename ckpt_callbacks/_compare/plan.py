@@ -11,7 +11,7 @@ from ckpt_callbacks._compare.matching import find_ties, match
 from ckpt_callbacks._compare.sides import Side
 from ckpt_callbacks._compare.streaming import AnyTensor, Pair
 from ckpt_callbacks._core.text import collapse, printable
-from ckpt_callbacks._diff.readable import readable, why_unreadable
+from ckpt_callbacks._diff.readable import is_plain, readable, why_unreadable
 from ckpt_callbacks._errors import CheckpointError
 from ckpt_callbacks._rules.options import CompareOptions
 
@@ -97,13 +97,13 @@ def inline(names: Iterable[str], most: int = 3) -> str:
 
 
 def _obstacle(*tensors: AnyTensor) -> str | None:
-    live = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
-    if reason := next(filter(None, map(why_unreadable, live)), None):
-        return reason
-    sharded = [t for t in live if hasattr(t, "to_local") and readable(t).shape != t.shape]
-    if 0 < len(sharded) < len(tensors):
-        return "only one side is sharded over ranks"
-    return None
+    sharded = 0
+    for tensor in tensors:
+        if isinstance(tensor, Tensor) and not is_plain(tensor):
+            if reason := why_unreadable(tensor):
+                return reason
+            sharded += hasattr(tensor, "to_local") and readable(tensor).shape != tensor.shape
+    return "only one side is sharded over ranks" if 0 < sharded < len(tensors) else None
 
 
 def _is_one_tensor(old: AnyTensor, new: AnyTensor) -> bool:

@@ -20,6 +20,7 @@ from ckpt_callbacks._diff.readable import why_unreadable
 from ckpt_callbacks._files.faults import blaming, fault
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | nn.Module
+_CONTAINERS = Mapping, nn.Module, list
 
 
 @dataclass(eq=False)
@@ -72,7 +73,7 @@ def _side(source: object, argument: str, key: str | None, files: ExitStack) -> S
         raise TypeError(
             f"{argument} takes a path, a state dict or a module, not {type(source).__name__}"
         )
-    elif key or any(isinstance(value, Mapping | nn.Module | list) for value in source.values()):
+    elif key or any(issubclass(kind, _CONTAINERS) for kind in set(map(type, source.values()))):
         side = _nested_side(source, argument, key)
     else:
         side = Side(argument, _renamed(_tensors_in(source)))

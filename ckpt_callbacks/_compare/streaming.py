@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 import torch
@@ -40,7 +40,7 @@ def measure_pairs(
     pairs: Sequence[Pair], threshold: float = 0.0, progress: Progress | None = None
 ) -> Totals:
     """A row of totals for each pair. A tensor that is paired with itself is read once."""
-    in_memory = [(a, b) for a, b in pairs if isinstance(a, Tensor) and isinstance(b, Tensor)]
+    in_memory = [pair for pair in pairs if _is_in_memory(pair)]
     if len(in_memory) == len(pairs):
         return measure(in_memory, threshold)
     pairs = [(_plain(before), _plain(after)) for before, after in pairs]
@@ -55,6 +55,10 @@ def measure_pairs(
             if progress is not None:
                 progress(done / total)
     return merge_by_owner(np.concatenate(rows), np.array(owners, dtype=np.int64), len(pairs))
+
+
+def _is_in_memory(pair: Pair) -> TypeGuard[tuple[Tensor, Tensor]]:
+    return isinstance(pair[0], Tensor) and isinstance(pair[1], Tensor)
 
 
 def count(tensor: AnyTensor) -> int:

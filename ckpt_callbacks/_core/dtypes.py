@@ -1,5 +1,7 @@
 """What a dtype can hold, by its name."""
 
+from functools import cache
+
 HALF_PRECISION = ("bfloat16", "float16")
 _EPSILON = {
     "bfloat16": 2.0**-7,
@@ -9,6 +11,7 @@ _EPSILON = {
 }
 
 
+@cache
 def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 

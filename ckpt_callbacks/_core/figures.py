@@ -1,9 +1,11 @@
 """Totals that add up across pieces, tensors and ranks, and the figures that follow from them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import lru_cache
+from operator import ne, or_
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -86,22 +88,40 @@ class TensorFigures(_Figures):
     category: str
     kind: str
 
-    @classmethod
-    def of(
-        cls, row: Totals, old: Shaped, new: Shaped, category: str, kind: str, exact: bool = True
-    ) -> "TensorFigures":
-        totals = row.tolist()
-        return cls(
-            changed=totals[Total.CHANGED] > 0 or old.shape != new.shape,
-            shape=tuple(new.shape),
-            shape_before=tuple(old.shape),
-            dtype=dtype_name(new.dtype),
-            dtype_before=dtype_name(old.dtype),
-            category=category,
-            kind=kind,
-            exact=exact,
-            **_value_figures(totals),
-        )
+
+def tensor_figures(
+    rows: Totals,
+    olds: Sequence[Shaped],
+    news: Sequence[Shaped],
+    *,
+    category: Iterable[str],
+    kind: Iterable[str],
+    exact: Iterable[bool],
+) -> list[TensorFigures]:
+    """The figures of each row. They are made a column at a time, as a model may have 100,000."""
+    rows = rows.reshape(-1, len(Total))
+    shapes, shapes_before = ([_shape(each.shape) for each in side] for side in (news, olds))
+    differs = (rows[:, Total.CHANGED] > 0).tolist()
+    columns = _value_figures(rows) | {
+        "exact": exact,
+        "changed": map(or_, differs, map(ne, shapes, shapes_before)),
+        "shape": shapes,
+        "shape_before": shapes_before,
+        "dtype": [dtype_name(each.dtype) for each in news],
+        "dtype_before": [dtype_name(each.dtype) for each in olds],
+        "category": category,
+        "kind": kind,
+    }
+    found = [object.__new__(TensorFigures) for _ in differs]
+    # A frozen dataclass's own __init__ would take longer than measuring a small tensor does.
+    for figures, values in zip(found, zip(*columns.values(), strict=True), strict=True):
+        vars(figures).update(zip(columns, values))  # noqa: B905
+    return found
+
+
+@lru_cache(maxsize=1024)
+def _shape(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(shape)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,13 +143,14 @@ class GroupFigures(_Figures):
 
     @classmethod
     def of(cls, rows: Totals, tensors: Sequence[TensorFigures]) -> "GroupFigures":
-        changed = sum(tensor.changed for tensor in tensors)
+        changed = sum([tensor.changed for tensor in tensors])
+        figures = {name: value for name, (value,) in _value_figures(merge(rows)[None]).items()}
         return cls(
             tensors=len(tensors),
             changed=changed,
-            update_rate=_ratio(changed, len(tensors)),
+            update_rate=changed / len(tensors) if tensors else None,
             exact=all(tensor.exact for tensor in tensors),
-            **_value_figures(merge(rows).tolist()),
+            **figures,
         )
 
 
@@ -184,34 +205,46 @@ def extrapolate(
     return row
 
 
-def _value_figures(totals: list[float]) -> dict[str, Any]:
-    # In the order of Total. Unpacked, since this runs for every tensor and enum look-ups are slow.
-    values, _, changed, nonfinite_before, nonfinite_after, finite_before, finite_after = totals[:7]
-    abs_before, abs_after, finite_both, abs_delta, squared_delta, squared_before = totals[7:13]
-    dot, max_delta, max_before, max_after = totals[13:]
-    delta_norm, before_norm = _norm(squared_delta), _norm(squared_before)
-    cosine = _ratio(dot, delta_norm * before_norm)
+def _value_figures(rows: Totals) -> dict[str, Iterable[Any]]:
+    """A column for each figure."""
+    total = rows.T
+    delta_norm, before_norm = _norm(total[Total.SQUARED_DELTA]), _norm(total[Total.SQUARED_BEFORE])
+
+    def count(column: Total) -> list[int]:
+        return list(map(int, total[column].round().tolist()))
+
+    def largest(column: Total, over: Total) -> list[float | None]:
+        return _where(total[over] != 0, total[column])
+
+    with np.errstate(all="ignore"):
+        ratios = {
+            "value_update_rate": total[Total.CHANGED] / total[Total.VALUES],
+            "mean_delta": total[Total.ABS_DELTA] / total[Total.FINITE_BOTH],
+            "relative_update": np.where(total[Total.MAX_DELTA], delta_norm, 0) / before_norm,
+            "cosine": total[Total.DELTA_DOT_BEFORE] / (delta_norm * before_norm),
+            "mean_abs_before": total[Total.ABS_BEFORE] / total[Total.FINITE_BEFORE],
+            "mean_abs_after": total[Total.ABS_AFTER] / total[Total.FINITE_AFTER],
+        }
+    is_defined = {name: np.isfinite(ratio) for name, ratio in ratios.items()}
+    ratios["cosine"] = ratios["cosine"].clip(-1, 1)
     return {
-        "values": round(values),
-        "value_update_rate": _ratio(changed, values),
-        "max_delta": max_delta if finite_both else None,
-        "mean_delta": _ratio(abs_delta, finite_both),
-        "relative_update": _ratio(delta_norm if max_delta else 0.0, before_norm),
-        "cosine": None if cosine is None else min(1.0, max(-1.0, cosine)),
-        "nonfinite_before": round(nonfinite_before),
-        "nonfinite_after": round(nonfinite_after),
-        "mean_abs_before": _ratio(abs_before, finite_before),
-        "mean_abs_after": _ratio(abs_after, finite_after),
-        "max_abs_before": max_before if finite_before else None,
-        "max_abs_after": max_after if finite_after else None,
+        "values": count(Total.VALUES),
+        "nonfinite_before": count(Total.NONFINITE_BEFORE),
+        "nonfinite_after": count(Total.NONFINITE_AFTER),
+        "max_delta": largest(Total.MAX_DELTA, Total.FINITE_BOTH),
+        "max_abs_before": largest(Total.MAX_BEFORE, Total.FINITE_BEFORE),
+        "max_abs_after": largest(Total.MAX_AFTER, Total.FINITE_AFTER),
+        **{name: _where(is_defined[name], ratio) for name, ratio in ratios.items()},
     }
 
 
-def _norm(squares: float) -> float:
+def _norm(squares: Totals) -> Totals:
     """NaN where the norm cannot be used in a ratio."""
-    return math.sqrt(squares) if _LEAST_SQUARES <= squares < math.inf else math.nan
+    return np.sqrt(np.where((squares >= _LEAST_SQUARES) & (squares < math.inf), squares, math.nan))
 
 
-def _ratio(top: float, bottom: float) -> float | None:
-    ratio = top / bottom if bottom else math.nan
-    return ratio if math.isfinite(ratio) else None
+def _where(is_defined: NDArray[np.bool_], values: Totals) -> list[float | None]:
+    column: list[float | None] = values.tolist()
+    for index in np.flatnonzero(~is_defined).tolist():
+        column[index] = None
+    return column

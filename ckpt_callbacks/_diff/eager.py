@@ -209,7 +209,8 @@ def _quick_sums(job: Digests, pieces: Pieces, keys: Tensor, size: int) -> Pieces
 
 def _words_in(job: Digests, batch: Pieces) -> int:
     owner, start, stop = batch[0].tolist()
-    return len(batch) * math.ceil((stop - start) * job.sides[0][owner].itemsize / 4)
+    words: int = math.ceil((stop - start) * job.sides[0][owner].itemsize / 4)
+    return len(batch) * words
 
 
 def _careful_sums(job: Digests, pieces: Pieces, keys: Tensor, size: int) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_USUAL = (torch.float32, torch.bfloat16, torch.float16)
 _MOST_DENSIFIED = 1 << 28
 # These pack several values in a byte, or have no arithmetic, so their bits are compared.
 _OPAQUE = {
@@ -17,6 +18,18 @@ _OPAQUE = {
     )
     if hasattr(torch, name)
 }
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """The usual case, which is quick to tell: the tensor can be read as it is."""
+    return (
+        type(tensor) in _PLAIN
+        and tensor.dtype in _USUAL
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        and (tensor.is_cpu or tensor.is_cuda)
+        and tensor.untyped_storage().nbytes() > 0
+    )
 
 
 def why_unreadable(tensor: Tensor) -> str | None:
@@ -48,6 +61,8 @@ def _wraps_tensors(tensor: Tensor) -> bool:
 
 def readable(tensor: Tensor) -> Tensor:
     """A plain strided tensor with these values; for a DTensor, this rank's shard."""
+    if is_plain(tensor):
+        return tensor
     if reason := why_unreadable(tensor):
         raise ValueError(f"cannot read a tensor: {reason}")
     if type(tensor) not in _PLAIN:

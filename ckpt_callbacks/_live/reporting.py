@@ -11,7 +11,7 @@ import numpy as np
 from ckpt_callbacks._core.categories import Categories
 from ckpt_callbacks._core.check import ParameterState
 from ckpt_callbacks._core.experts import ExpertLayer
-from ckpt_callbacks._core.figures import GroupFigures, TensorFigures, Totals
+from ckpt_callbacks._core.figures import GroupFigures, TensorFigures, Totals, tensor_figures
 from ckpt_callbacks._core.readings import DeltaReading, GradientReading, MemoryReading
 from ckpt_callbacks._core.signals import ClearingReading, StepSizeReading
 from ckpt_callbacks._core.text import counted
@@ -24,22 +24,20 @@ from ckpt_callbacks._rules.live.parts import expert_layers
 def live_report(learning: LearningTracker, categories: Categories) -> Report:
     """Figures cover trainable tensors, so that a frozen base does not drown its adapters."""
     run, learned = learning.evidence, learning.learned_in_window
-    tensors: dict[str, TensorFigures] = {}
     parameters: dict[str, ParameterState] = {}
     members: dict[str, dict[str, Totals]] = defaultdict(dict)
     all_values: Counter[str] = Counter()
     trainable_values: Counter[str] = Counter()
     kinds = {n: t.info.kind for n, t in run.tensors.items() if t.info.is_weight(t.trainable)}
-    for name, category in categories.assign(kinds).items():
+    assigned = categories.assign(kinds)
+    tensors = _figures(run, assigned)
+    for name, category in assigned.items():
         tensor = run.tensors[name]
-        info, movement = tensor.info, tensor.movement
+        info = tensor.info
         all_values[category] += info.values
         trainable_values[category] += info.values if tensor.trainable else 0
-        if movement.measured and not movement.unread:
-            totals = tensor.readings[DeltaReading].totals
-            members[category][name] = members["all"][name] = totals
-            exact = not movement.estimated
-            tensors[name] = TensorFigures.of(totals, info, info, category, info.kind, exact)
+        if name in tensors:
+            members[category][name] = members["all"][name] = tensor.readings[DeltaReading].totals
         is_learning = name in learned and name in tensors and tensors[name].changed
         parameters[name] = _state(tensor, category, is_learning)
 
@@ -79,6 +77,21 @@ def live_report(learning: LearningTracker, categories: Categories) -> Report:
         parameters=parameters,
         experts=experts,
     )
+
+
+def _figures(run: RunEvidence, categories: dict[str, str]) -> dict[str, TensorFigures]:
+    candidates = (run.tensors[name] for name in categories)
+    measured = [t for t in candidates if t.movement.measured and not t.movement.unread]
+    infos = [tensor.info for tensor in measured]
+    figures = tensor_figures(
+        np.array([tensor.readings[DeltaReading].totals for tensor in measured]),
+        infos,
+        infos,
+        category=[categories[tensor.name] for tensor in measured],
+        kind=[info.kind for info in infos],
+        exact=[not tensor.movement.estimated for tensor in measured],
+    )
+    return {tensor.name: each for tensor, each in zip(measured, figures, strict=True)}
 
 
 def _step_figures(readings: list[StepSizeReading]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The options of ``compare()``, checked before anything is read."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import filterfalse
 from typing import Any
 
 from ckpt_callbacks._core.arguments import checked_amount, checked_count
@@ -69,4 +70,4 @@ class CompareOptions:
         return [pattern for pattern, deadline in deadlines if step is None or step >= deadline]
 
     def kept(self, names: Iterable[str]) -> list[str]:
-        return [name for name in names if not self.ignore.matches(name)]
+        return list(filterfalse(self.ignore.matches, names) if self.ignore else names)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from ckpt_callbacks._core.figures import TensorFigures
+from ckpt_callbacks._core.figures import tensor_figures
 from ckpt_callbacks._diff.measure import measure
 
 
@@ -27,8 +27,9 @@ def random_tensor(shape, dtype, seed=0):
     return torch.randint(2 if dtype == torch.bool else 100, shape, generator=generator).to(dtype)
 
 
-def figures_of(row, after):
-    return TensorFigures.of(row, after, after, category="", kind="")
+def figures_of(row, after, before=None):
+    before = after if before is None else before
+    return tensor_figures(row, [before], [after], category=[""], kind=[""], exact=[True])[0]
 
 
 def measured(before, after, threshold=0.0):

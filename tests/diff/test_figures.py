@@ -8,7 +8,6 @@ import torch
 from ckpt_callbacks._core.figures import (
     Fingerprint,
     GroupFigures,
-    TensorFigures,
     Total,
     extrapolate,
     merge,
@@ -47,7 +46,7 @@ def test_weight_decay_has_a_cosine_of_minus_one():
 def test_another_shape_has_changed_and_keeps_its_magnitudes():
     before, after = torch.full((2,), 3.0), torch.tensor([1.0, -2.0, math.inf])
     row = reshaped(*measure([(before, before), (after, after)]))
-    figures = TensorFigures.of(row, before, after, "a", "b")
+    figures = figures_of(row, after, before)
     assert (figures.changed, figures.max_delta, figures.dtype_before) == (True, None, "float32")
     assert (figures.mean_abs_before, figures.mean_abs_after, figures.nonfinite_after) == (3, 1.5, 1)
 

@@ -16,6 +16,7 @@ def _words(alternatives: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![a-z])(?:{alternatives})(?![a-z])")
 
 
+_ZEROS = str.maketrans("123456789", "0" * 9)  # so that layers share an entry in the cache
 # These all read names in snake case, with every number replaced by 0.
 _MOE = _words(r"moe|mo_e|experts?|router")
 _GATE = re.compile(r"(?<![^.])(?:mlp|ffn|feed_forward)\.gate\.[^.]+$")
@@ -50,7 +51,7 @@ _LINEAR = _words(r"linears?|fc|dense|proj|projection|projector|(?:weight|bias)_(
 def kind_of(name: str, module: object = None) -> str:
     """The kind of a tensor, by its name and then by the type of the module that owns it."""
     by_type = "other" if module is None else _kind_of_class(type(module).__mro__)
-    return _kind(re.sub(r"\d+", "0", name), by_type)
+    return _kind(name.translate(_ZEROS), by_type)
 
 
 def kinds_of(
@@ -76,7 +77,7 @@ def kinds_of(
 def _kind(name: str, by_type: str) -> str:
     if half := lora_half(name):
         return half
-    name = _snake_case(name)
+    name = _snake_case(re.sub(r"\d+", "0", name))
     kind = next(filter(None, map(_kind_of_segment, reversed(name.split(".")))), None)
     if "norm" in (kind, by_type):
         return "norm"

@@ -34,6 +34,9 @@ class Patterns:
     def matches(self, name: str) -> bool:
         return any(regex.search(name) for regex in self._regexes)
 
+    def among(self, names: Iterable[str]) -> list[str]:
+        return list(filter(self.matches, names)) if self else []
+
     def require_matches(self, names: Iterable[str]) -> None:
         """Raise ``ValueError``, with the nearest real names, if a pattern matches no name."""
         names = list(names)

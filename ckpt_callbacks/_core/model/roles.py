@@ -13,10 +13,9 @@ _HALF = re.compile(
     r"(?i:(?P<embedding>embedding_?)|linear_layer\.)?(?P<half>(?i:a|down|b|up))(?![a-z]|_block)"
 )
 _STATISTIC = re.compile(
-    r"(^|\.)(running_(mean|var)|moving_(mean|var|variance)|num_batches_tracked|n_averaged"
-    r"|(global_|num_)?(steps?|updates|iterations?)|\w*step_count(er)?|epoch|(min|max)_val)$"
+    r"running_(mean|var)|moving_(mean|var|variance)|num_batches_tracked|n_averaged"
+    r"|(global_|num_)?(steps?|updates|iterations?)|\w*step_count(er)?|epoch|(min|max)_val"
 )
-_POWER_ITERATION = re.compile(r"(?P<owner>.*_)[uv]")
 _ADAPTER = re.compile(
     r"(^|[._])(lora|adapters?|ia3|lokr|hada|b?oft|vera|fourierft|adaption"
     r"|prompt_(embeddings|encoder))([._]|$)"
@@ -45,16 +44,24 @@ _SIBLINGS = (
 )
 
 
+def _as_half(name: str) -> re.Match[str] | None:
+    return _HALF.match(name) if "lora" in name.lower() else None
+
+
+def _names_a_statistic(name: str) -> bool:
+    return bool(_STATISTIC.fullmatch(name.rpartition(".")[2]))
+
+
 def lora_half(name: str) -> str | None:
     """``lora_a`` for the down projection, ``lora_b`` for the up projection."""
-    if not (match := _HALF.match(name)):
+    if not (match := _as_half(name)):
         return None
     return "lora_a" if match["half"].lower() in ("a", "down") else "lora_b"
 
 
 def starts_at_zero(name: str) -> bool:
     """Whether this half is initialised to zero. That is B, except in an embedding's adapter."""
-    match = _HALF.match(name)
+    match = _as_half(name)
     return match is not None and (lora_half(name) == "lora_b") != bool(match["embedding"])
 
 
@@ -63,7 +70,7 @@ def zero_partners(names: Iterable[str]) -> dict[str, str]:
     random: dict[str, str] = {}
     zero: dict[str, str] = {}
     for name in names:
-        if match := _HALF.match(name):
+        if match := _as_half(name):
             pair = name[: match.start("half")] + name[match.end("half") :]
             (zero if starts_at_zero(name) else random)[pair] = name
     return {name: zero[pair] for pair, name in random.items() if pair in zero}
@@ -73,7 +80,7 @@ def lora_pattern(name: str) -> str | None:
     """A pattern for every LoRA tensor that is spelt like this one."""
     if ".lora_" in f".{name.lower()}":
         return "lora_*"
-    return "*lora*" if _HALF.match(name) else None
+    return "*lora*" if _as_half(name) else None
 
 
 def is_running_statistic(name: str) -> bool:
@@ -83,21 +90,16 @@ def is_running_statistic(name: str) -> bool:
 
 def is_statistic(name: str, tensor: TensorFigures, names: Collection[str]) -> bool:
     """Whether the tensor moves without any learning. ``names`` holds all of its model's."""
-    if _STATISTIC.search(name) or (tensor.values == 1 and "int" in tensor.dtype):
+    if _names_a_statistic(name) or (tensor.values == 1 and "int" in tensor.dtype):
         return True
     # Spectral norm keeps a pair of vectors that every forward pass moves. Weight norm has no `u`.
-    vector = _POWER_ITERATION.fullmatch(name)
-    return (
-        vector is not None
-        and len(tensor.shape) == 1
-        and vector["owner"].endswith(("weight_", "._"))
-        and f"{vector['owner']}u" in names
-    )
+    is_vector = name.endswith(("weight_u", "weight_v", "._u", "._v")) and len(tensor.shape) == 1
+    return is_vector and f"{name[:-1]}u" in names
 
 
 def may_hold_inf(name: str, tensor: TensorFigures) -> bool:
     """Additive masks and quantisation observers hold Inf on purpose; weights never do."""
-    if "mask" in name.rpartition(".")[2] or _STATISTIC.search(name):
+    if "mask" in name.rpartition(".")[2] or _names_a_statistic(name):
         return not is_running_statistic(name)
     is_bias = name.rpartition(".")[2] == "bias" and len(tensor.shape) == 1
     return not (is_bias or _WEIGHT.search(name))

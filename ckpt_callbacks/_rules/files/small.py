@@ -42,6 +42,8 @@ TINY_UPDATES = Rule(
 
 @FEW_UPDATED.judges(PairEvidence)
 def few_updated(pair: PairEvidence) -> Claims:
+    if len(pair.moved) == len(pair.trainable):
+        return
     explained = declared_names(pair)
     adapters = {n: t for n, t in pair.trainable.items() if is_adapter(n, t.kind)}
     judged = {n: t for n, t in (adapters or pair.trainable).items() if n not in explained}

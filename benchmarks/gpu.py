@@ -105,7 +105,9 @@ def finetune():
             start = time.perf_counter()
             with ParamUpdateMonitor(model, optimizer, log_dir=folder) as monitor:
                 first = time.perf_counter() - start + timed(lambda: steps(EVERY, monitor.step))
-                return first, timed(lambda: steps(EVERY, monitor.step))
+                later = timed(lambda: steps(EVERY, monitor.step))
+                plain = min(timed(lambda: steps(1, monitor.step)) for _ in range(EVERY - 1))
+                return first, later, timed(lambda: steps(1, monitor.step)) - plain
 
     steps(5)
     alone = [timed(lambda: steps(EVERY))]
@@ -113,10 +115,12 @@ def finetune():
     alone.append(timed(lambda: steps(EVERY)))
     print(f"{sum(map(torch.numel, model.parameters())):,} values, {4096 // SHRINK} tokens a step")
     print(f"{EVERY} steps alone: {alone[0]:.3f} s before the others, and {alone[1]:.3f} s after")
-    for backend, (first, later) in results.items():
+    for backend, (first, later, check) in results.items():
         print(
             f"{backend}: the start adds {first - later:.2f} s, and {EVERY} later steps with their "
-            f"check take {later:.3f} s, or {2 * later / sum(alone) - 1:+.2%}. The target is 0.1%."
+            f"check take {later:.3f} s, or {2 * later / sum(alone) - 1:+.2%}.\n"
+            f"  The step with the check takes {check * 1e3:.1f} ms longer than the fastest other, "
+            f"which is {2 * check / sum(alone):.2%} of {EVERY} steps. The target is 0.1%."
         )
 
 

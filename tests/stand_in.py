@@ -6,7 +6,7 @@ streams or of time.
 
 import math
 import weakref
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -62,6 +62,14 @@ class StandIn(ExitStack):
 
     def waits(self, call):
         return self.count(call).waits
+
+    @contextmanager
+    def with_only(self, free):
+        self.capacity = self.allocated + free
+        try:
+            yield
+        finally:
+            self.capacity = math.inf
 
     def place(self, tensor):
         if not _is_placed(tensor) and (storage := _storage(tensor)) is not None:

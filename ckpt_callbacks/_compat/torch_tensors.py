@@ -67,6 +67,11 @@ def two_norms(tensors: list[Tensor]) -> list[Tensor]:
     return [found[index] for index in range(len(tensors))]
 
 
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """On an accelerator. MPS has no exception class for it."""
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
+
+
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 

@@ -227,6 +227,7 @@ class UserRuleReading(NamedTuple):
 
 class MemoryReading(NamedTuple):
     ran_out: OnAnyRank = False
+    filled_the_device: OnAnyRank = False
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,13 @@ vouch for goes to a careful pass.
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ckpt_callbacks._compat.torch_tensors import copy_all
+from ckpt_callbacks._compat.torch_tensors import copy_all, is_out_of_memory
 from ckpt_callbacks._core.figures import Total
 from ckpt_callbacks._diff.careful import careful_totals, careful_words
 from ckpt_callbacks._diff.fingerprint import FLOAT_BITS, SEGMENT, Digests, segment_keys
@@ -74,8 +73,11 @@ def add_samples(job: Sampling, pieces: Pieces) -> None:
 
 
 def _as_memory_allows(run: Callable[[int], Pieces], sizes: tuple[int, int]) -> Pieces:
-    with suppress(torch.OutOfMemoryError):
+    try:
         return run(sizes[0])
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
     return run(sizes[1])
 
 

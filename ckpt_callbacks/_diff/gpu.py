@@ -19,6 +19,7 @@ from ckpt_callbacks._diff.pieces import Form, Job, Pieces, joined, kernel_form, 
 SWITCH = "CKPT_CALLBACKS_TRITON"
 # For each kernel: the values that a program holds at once, and its warps.
 TUNING = {"totals": (4096, 8), "keyed_sums": (4096, 8), "samples": (256, 4)}
+_YES = ("1", "true", "on", "yes", "y")  # as Triton reads its own switches
 _LONG_SEGMENT = 1 << 18  # without a refresh; each is a row for the host to read
 
 _problems: list[str] = []
@@ -90,7 +91,8 @@ def _share(job: Job, pieces: Pieces) -> tuple[dict[Form, Pieces], list[Pieces]]:
     if os.environ.get(SWITCH) != "1" or _problems:
         return {}, [pieces]
     # The interpreter follows addresses on the host.
-    device_type = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+    is_interpreted = os.environ.get("TRITON_INTERPRET", "").lower() in _YES
+    device_type = "cpu" if is_interpreted else "cuda"
     groups = job.grouped(pieces, kernel_form)
     ours = {f: groups.pop(f) for f in list(groups) if f and f.device.type == device_type}
     return ours, list(groups.values())

@@ -89,7 +89,10 @@ def _form(tensor: Tensor) -> tuple[torch.dtype, torch.device, bool]:
 
 def device_of(forms: Forms) -> torch.device:
     """Where the work is done."""
-    return forms[-1].device
+    device = forms[-1].device
+    # Before macOS 15, what a reduction writes into part of a tensor is lost.
+    is_unfit = device.type == "mps" and not torch.backends.mps.is_macos_or_newer(15, 0)
+    return torch.device("cpu") if is_unfit else device
 
 
 def kernel_form(forms: Forms) -> Form | None:

@@ -134,8 +134,11 @@ def _state(tensor: TensorEvidence, category: str, is_learning: bool) -> Paramete
 def _limits(run: RunEvidence) -> Iterator[str]:
     """What this check could not see, or saw only in part."""
     if count := sum(tensor.movement.estimated for tensor in run.trainable):
-        ran_out = run.readings[MemoryReading].ran_out
-        reason = "memory ran out" if ran_out else "memory_budget is spent"
+        memory, reason = run.readings[MemoryReading], "memory_budget is spent"
+        if memory.ran_out:
+            reason = "memory ran out"
+        elif memory.filled_the_device:
+            reason = "copies on a GPU stop at 64 MiB (a memory_budget over 1GiB uses the host too)"
         yield (
             f"Magnitudes are estimates for {counted(count, 'tensor')}, since {reason}. "
             "Whether a tensor changed is still exact."

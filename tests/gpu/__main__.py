@@ -95,6 +95,7 @@ def main():
         f"torch {torch.__version__}, {', '.join(libraries)}\n",
         "| Part | Result | Seconds |\n|---|---|---|",
     ]
+    print(head[0].replace("*", "").lstrip("# "), flush=True)
     details, failed, end = [], False, time.monotonic() + SECONDS
     for title, arguments, environment, seconds in PARTS:
         start, result, output = time.monotonic(), "skipped", "Triton is not installed."

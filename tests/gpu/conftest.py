@@ -5,7 +5,7 @@
 
 import os
 import warnings
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -47,6 +47,16 @@ class RealGpu:
             finally:
                 torch.cuda.set_sync_debug_mode("default")
         return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+    @contextmanager
+    def with_only(self, free):
+        torch.cuda.empty_cache()
+        share = (torch.cuda.memory_reserved() + free) / torch.cuda.mem_get_info()[1]
+        torch.cuda.set_per_process_memory_fraction(share)
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
 
     @property
     def allocated(self):

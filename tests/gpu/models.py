@@ -32,6 +32,6 @@ def train(model, optimizer, monitor, steps, device):
     for _ in range(steps):
         model(tokens(device)).backward()
         optimizer.step()
-        optimizer.zero_grad()
+        model.zero_grad()  # a CUDA graph overwrites a gradient that no optimizer clears
         if monitor is not None:
             monitor.step()

@@ -65,25 +65,24 @@ def test_only_a_raised_budget_sends_copies_to_the_host(accelerator, budget, is_e
     assert accelerator.allocated <= before + 2048  # a few values stay, to check a last save
     small, large = monitor.report.tensors.values()
     assert (small.exact, large.exact) == (True, is_exact)
+    assert any("stop at 64 MiB" in note for note in monitor.report.notes) != is_exact
     assert large.relative_update == pytest.approx(0.01, rel=1e-3 if is_exact else 0.05)
 
 
-@pytest.mark.cuda
-def test_a_full_gpu_is_left_to_the_training():
-    model = nn.ParameterList(torch.randn(4 * MIB, device="cuda") for _ in range(16))
+@pytest.mark.parametrize("free", [40, 60])
+def test_a_full_gpu_is_left_to_the_training(accelerator, free):
+    model = nn.ParameterList(torch.randn(4 * MIB, device="cuda") for _ in range(5))
     for weight in model:
         weight.grad = torch.randn_like(weight)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, foreach=False)
     gc.collect()
-    torch.cuda.empty_cache()
-    cap = (torch.cuda.memory_reserved() + 48 * MIB) / torch.cuda.mem_get_info()[1]
-    torch.cuda.set_per_process_memory_fraction(cap)
-    try:
-        with ParamUpdateMonitor(model, optimizer, device_check=False) as monitor:
-            for _ in range(25):
-                torch.empty(16 * MIB, dtype=torch.uint8, device="cuda")  # the activations
-                optimizer.step()
-                monitor.step()
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+    with (
+        accelerator.with_only(free * MIB),
+        ParamUpdateMonitor(model, optimizer, device_check=False) as monitor,
+    ):
+        for _ in range(4):
+            torch.empty(16 * MIB, dtype=torch.uint8, device="cuda")  # the activations
+            optimizer.step()
+            monitor.step()
     assert monitor.report.summary.update_rate == 1
+    assert "since memory ran out" in monitor.report.notes[0]

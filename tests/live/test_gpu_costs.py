@@ -2,8 +2,11 @@
 
 import pytest
 import torch
+from torch import nn
 
 from benchmarks.counts import count
+from benchmarks.llama import Idle
+from ckpt_callbacks.torch import ParamUpdateMonitor
 from tests.stand_in import CUDA, Costs, StandIn
 
 MIB = 1 << 20
@@ -43,3 +46,17 @@ def test_a_check_of_seven_billion_values(backend, launches, reads):
     assert costs.pinned < 100
     assert costs.peak <= 330 * MIB
     assert held <= 73 * MIB
+
+
+@pytest.mark.parametrize("shapes", [[(50_000_000, 16)], [(50_000_000, 128)], [(200_000, 128)] * 40])
+def test_narrow_tables_need_no_more_scratch(shapes):
+    with StandIn(hollow=True) as device:
+        model = nn.ParameterList(torch.empty(shape, device=CUDA) for shape in shapes)
+        for weight in model:
+            weight.grad = torch.empty_like(weight)
+        optimizer = Idle(list(model))
+        with ParamUpdateMonitor(model, optimizer, device_check=False) as monitor:
+            for _ in range(2):  # at first every gradient is read in full
+                optimizer.step()
+                monitor.step()
+            assert 0 < device.count(optimizer.step).peak <= 330 * MIB

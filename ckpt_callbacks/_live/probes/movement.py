@@ -50,7 +50,7 @@ class MovementProbe(Probe):
             measured, undone = change.totals is not None, entry in reverted
             moved = change.moved and not undone
             yield entry, MovementReading(unread, False, measured, not change.exact, moved, undone)
-        yield None, MemoryReading(snapshots.ran_out_of_memory)
+        yield None, MemoryReading(snapshots.ran_out_of_memory, snapshots.filled_the_device)
 
     def before_first_step(self) -> None:
         # Writes through ``.data`` leave no trace, so a loop's snapshots are always taken again.

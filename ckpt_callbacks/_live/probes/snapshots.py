@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ckpt_callbacks._compat.torch_tensors import is_out_of_memory
 from ckpt_callbacks._core.figures import Fingerprint, Total, Totals, extrapolate
 from ckpt_callbacks._diff.measure import fingerprint, measure, sample
 from ckpt_callbacks._live.model.walk import TensorEntry
@@ -44,6 +45,7 @@ class Snapshots:
         self._budget, self._threshold = budget, threshold
         self._snapshots: dict[TensorEntry, _Snapshot] = {}
         self.ran_out_of_memory = False
+        self.filled_the_device = False  # and the budget did not ask for copies on the host
         self.fingerprints: dict[TensorEntry, Fingerprint] = {}  # those of the latest check
 
     def check(
@@ -64,7 +66,9 @@ class Snapshots:
                     changes[entry] = changes[entry]._replace(totals=None, exact=True)
                     del self._snapshots[entry]
             self._take({e: t for e, t in values.items() if e not in self._snapshots}, frozen)
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             # Give the memory back to training. The next check starts again, with fingerprints.
             self._snapshots, self._budget, self.ran_out_of_memory = {}, 0, True
             return {}
@@ -126,7 +130,9 @@ class Snapshots:
         for entry in sorted(values, key=lambda entry: values[entry].nbytes):
             tensor = values[entry]
             on_device = tensor.is_cpu or tensor.nbytes <= device_room
-            fits = tensor.nbytes <= room and (on_device or self._budget > _DEFAULT_BUDGET)
+            has_place = on_device or self._budget > _DEFAULT_BUDGET
+            fits = tensor.nbytes <= room and has_place
+            self.filled_the_device |= tensor.nbytes <= room and not (fits or entry in frozen)
             copy = self._copy(tensor, on_device) if fits and entry not in frozen else None
             if copy is None:
                 hashed.append(entry)
@@ -148,6 +154,8 @@ class Snapshots:
         try:
             copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
         except RuntimeError:  # host allocators have no exception class of their own
+            if on_device and not tensor.is_cpu:
+                raise
             self.ran_out_of_memory = True
             return None
         return copy.copy_(tensor)

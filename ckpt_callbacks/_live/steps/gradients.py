@@ -22,6 +22,7 @@ from ckpt_callbacks._live.steps.schedule import Schedule
 # Enough to tell a gradient that is cleared later from one that was zero all along.
 _PASSES_MEASURED = 4
 _LARGE, _SECTION = 1 << 17, 16
+_MOST_COPIED = 16 << 20  # bytes of cross-sections at a time
 
 
 @dataclass(slots=True)
@@ -149,7 +150,8 @@ class GradientTracer(StepListener):
         return entries
 
     def _look(self, entries: list[TensorEntry]) -> None:
-        traces, gradients = [], []
+        seen: list[tuple[GradientTrace, Tensor]] = []
+        copied = 0
         for entry in entries:
             trace, gradient = self._traces[entry], entry.shard.gradient()
             trace.steps_seen += 1
@@ -159,16 +161,19 @@ class GradientTracer(StepListener):
             if gradient is None:
                 continue
             trace.steps_present += 1
-            traces.append(trace)
-            gradients.append(gradient if trace.followed else _cross_section(gradient))
+            part = gradient if trace.followed else _cross_section(gradient)
+            seen.append((trace, part))
+            copied += 0 if part is gradient else part.nbytes
+            if copied > _MOST_COPIED:
+                _note_sizes(seen)
+                seen, copied = [], 0
             if frozen:
                 earlier, then = self._frozen_gradients.get(entry, (gradient, version(gradient)))
                 trace.renewed |= earlier is not gradient or then != version(gradient)
                 self._frozen_gradients[entry] = gradient, version(gradient)
                 if earlier is not gradient and entry.shard.tensor.grad is gradient:
                     self.toggled.add(entry.module)
-        for trace, size in zip(traces, largest_magnitudes(gradients), strict=True):
-            trace.unread_size = _larger(trace.unread_size, size)
+        _note_sizes(seen)
 
     def _arrived(self, entry: TensorEntry, trace: GradientTrace, _: Tensor) -> None:
         # A compiled graph also calls this for a tensor that it has no gradient for.
@@ -187,6 +192,12 @@ class GradientTracer(StepListener):
             self._counter.fail(error)
 
 
+def _note_sizes(seen: list[tuple[GradientTrace, Tensor]]) -> None:
+    sizes = largest_magnitudes([gradient for _, gradient in seen])
+    for (trace, _), size in zip(seen, sizes, strict=True):
+        trace.unread_size = _larger(trace.unread_size, size)
+
+
 def _cross_section(gradient: Tensor) -> Tensor:
     """Part of every row and of every column of a large gradient, to spare a read of it all.
 
@@ -198,6 +209,9 @@ def _cross_section(gradient: Tensor) -> Tensor:
         return gradient
     wide = gradient.shape[-1] >= 4 * _SECTION
     rows = gradient.detach().flatten(0, -2) if wide else gradient.detach().flatten(1)
+    copied = _SECTION * sum(rows.shape)
+    if copied * gradient.itemsize > _MOST_COPIED or 2 * copied > gradient.numel():
+        return gradient  # which is read where it lies
     return torch.cat([rows[:, :_SECTION].flatten(), rows[:_SECTION].flatten()])
 
 

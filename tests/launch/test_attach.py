@@ -154,7 +154,8 @@ def test_steps_are_counted_however_gradients_are_made(attached, how):
         else:
             loss_of(model).backward()
     attached.close()
-    assert (attached.report.step, attached.findings) == (pytest.approx(25, abs=1), [])
+    assert attached.report.step == pytest.approx(25, abs=1)
+    assert [(f.rule, f.severity) for f in attached.findings] == [("eval-mode", "info")]
 
 
 def test_a_script_that_only_wants_gradients_is_left_alone(attached):

@@ -159,6 +159,7 @@ class NanBetweenChecks(Scenario):
 @reported("non-finite", "error", ENCODER, 67)
 class NanInOneOfTwoNetworks(Scenario):
     steps = 90
+    skip = ("transformers",)  # which scales every gradient by their joint norm, clipping or not
 
     def loss(self):
         x, spoilt = self.inputs(), self.bug and self.batch == 57

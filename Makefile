@@ -15,6 +15,9 @@ LIBRARIES := bitsandbytes==0.51.0 mlflow-skinny==3.19.0 torchao==0.18.0 wandb==0
 # A CUDA build of torch brings its own. With a CPU build, the kernels' tests need one.
 TRITON := 'triton>=3.6,<3.9; sys_platform == "linux"'
 
+# Packages are installed uncompiled, and the tests start hundreds of Pythons that import them.
+unexport PYTHONDONTWRITEBYTECODE
+
 PYTEST := -m pytest -p tests.workers --numprocesses 2 --dist loadgroup
 
 .PHONY: help install test test-quick demo lint format bench gpu docs pins

@@ -188,6 +188,7 @@ def test_without_a_working_triton_torch_takes_over(tmp_path):
 
 
 def test_the_kernels_compile_with_wide_loads_and_no_spills(tmp_path):
+    pytest.importorskip("triton", minversion="3.3")  # the first that knows sm_100
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     done = subprocess.run(
         [sys.executable, "-m", "tests.diff.compile_kernels"],

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.scripts import run
 
@@ -15,6 +16,12 @@ RUN = [sys.executable, "-m", "ckpt_callbacks", "run", "--no-device-check"]
 BIN = Path(sys.executable).parent
 TORCHRUN = [BIN / "torchrun", "--standalone", "--nproc-per-node", "2"]
 OK = "OK: 6 of 6 trainable tensors learned in steps 0 to {}\n"
+FSDP2 = pytest.param(
+    "fsdp",
+    marks=pytest.mark.skipif(
+        not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot run FSDP2 on a CPU"
+    ),
+)
 
 
 @pytest.fixture(autouse=True)
@@ -96,14 +103,14 @@ def test_a_script_keeps_its_own_monitor_whose_findings_set_the_status():
     assert "in steps 0 to 9" in output
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "fsdp1"])
+@pytest.mark.parametrize("wrapper", ["ddp", FSDP2, "fsdp1"])
 def test_two_ranks_give_one_verdict(wrapper):
     output = run(*RUN, "--steps", "25", *TORCHRUN, "job.py", "plain", wrapper, "probe")
     assert (output.count("checks the first steps"), output.count(OK.format(25))) == (1, 1)
     assert "trains unwatched" in output  # the probe that only one rank has
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.parametrize("wrapper", ["ddp", FSDP2])
 def test_a_cut_is_found_on_two_ranks(wrapper):
     output = run(*RUN, *TORCHRUN, "job.py", "plain", wrapper, "cut", status=1)
     assert f"{line_of('.detach()')}, .detach()" in output

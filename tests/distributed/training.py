@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from functools import cache, partial
 
-import pytest
 import torch
 from torch import distributed, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -23,6 +22,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from ckpt_callbacks import ParamUpdateError
 from ckpt_callbacks.torch import ParamUpdateMonitor
 from tests.diff.reference import assert_right
+from tests.fsdp2 import skip_without_fsdp2
 
 WORDS, WIDTH = 11, 7  # odd, so that shards are uneven
 OPTIONS = {"every_n_steps": 4, "patience_steps": 5, "device_check": False}
@@ -103,8 +103,7 @@ def fsdp1(model, *, mixed=False, **arguments):
 
 
 def fsdp2(model, *, mixed=False, mesh=None):
-    if device().type == "cpu" and not hasattr(torch.cpu.Stream, "record_event"):
-        pytest.skip("this torch cannot run FSDP2 on a CPU")
+    skip_without_fsdp2(device())
     mesh = mesh or _mesh()
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16 if mixed else None)
     for module in (*model.blocks, model):

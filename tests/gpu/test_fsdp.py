@@ -8,6 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from ckpt_callbacks._live.model.index import ModelIndex
 from ckpt_callbacks.torch import ParamUpdateMonitor
+from tests.fsdp2 import skip_without_fsdp2
 from tests.gpu.models import Net, train
 from tests.gpu.test_training import outcome
 
@@ -26,8 +27,7 @@ def sharded(model, version, device, offload):
     if version == 1:
         settings = {"cpu_offload": fsdp.CPUOffload(offload), "use_orig_params": True}
         return fsdp.FullyShardedDataParallel(model, device_id=device, **settings)
-    if device.type == "cpu" and not hasattr(torch.cpu.Stream, "record_event"):
-        pytest.skip("this torch cannot run FSDP2 on a CPU")
+    skip_without_fsdp2(device)
     policy = fsdp.CPUOffloadPolicy() if offload else fsdp.OffloadPolicy()
     fsdp.fully_shard(model, mesh=init_device_mesh(device.type, (1,)), offload_policy=policy)
     return model

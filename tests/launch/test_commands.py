@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
+from tests.fsdp2 import skip_without_fsdp2
 from tests.scripts import run
 
 JOB = Path(__file__).with_name("job.py")
@@ -16,12 +16,6 @@ RUN = [sys.executable, "-m", "ckpt_callbacks", "run", "--no-device-check"]
 BIN = Path(sys.executable).parent
 TORCHRUN = [BIN / "torchrun", "--standalone", "--nproc-per-node", "2"]
 OK = "OK: 6 of 6 trainable tensors learned in steps 0 to {}\n"
-FSDP2 = pytest.param(
-    "fsdp",
-    marks=pytest.mark.skipif(
-        not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot run FSDP2 on a CPU"
-    ),
-)
 
 
 @pytest.fixture(autouse=True)
@@ -103,15 +97,19 @@ def test_a_script_keeps_its_own_monitor_whose_findings_set_the_status():
     assert "in steps 0 to 9" in output
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", FSDP2, "fsdp1"])
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "fsdp1"])
 def test_two_ranks_give_one_verdict(wrapper):
+    if wrapper == "fsdp":
+        skip_without_fsdp2("cpu")
     output = run(*RUN, "--steps", "25", *TORCHRUN, "job.py", "plain", wrapper, "probe")
     assert (output.count("checks the first steps"), output.count(OK.format(25))) == (1, 1)
     assert "trains unwatched" in output  # the probe that only one rank has
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", FSDP2])
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 def test_a_cut_is_found_on_two_ranks(wrapper):
+    if wrapper == "fsdp":
+        skip_without_fsdp2("cpu")
     output = run(*RUN, *TORCHRUN, "job.py", "plain", wrapper, "cut", status=1)
     assert f"{line_of('.detach()')}, .detach()" in output
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from ckpt_callbacks._checkpoints import deepspeed, layout, limits, models
+from ckpt_callbacks._checkpoints import layout, limits, models
 from ckpt_callbacks._checkpoints.files import OpenFiles, parse_json, read_text
+from ckpt_callbacks._checkpoints.formats import deepspeed
+from ckpt_callbacks._checkpoints.formats.shards import SHARD
 from ckpt_callbacks._checkpoints.layout import Part
 from ckpt_callbacks._checkpoints.models import Choice
-from ckpt_callbacks._checkpoints.shards import SHARD
 from ckpt_callbacks._checkpoints.steps import is_numbered, step_from_content, step_from_name
 from ckpt_callbacks._checkpoints.tensors import StoredTensor, Unreadable
 from ckpt_callbacks._core.text import counted, printable

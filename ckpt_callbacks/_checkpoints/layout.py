@@ -6,11 +6,12 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ckpt_callbacks._checkpoints import deepspeed, limits, naming
-from ckpt_callbacks._checkpoints.distributed import METADATA, read_distributed
+from ckpt_callbacks._checkpoints import limits, naming
 from ckpt_callbacks._checkpoints.files import OpenFiles
-from ckpt_callbacks._checkpoints.formats import has_known_format, read_file
-from ckpt_callbacks._checkpoints.shards import INDEX, SHARD, read_indexed, read_unindexed
+from ckpt_callbacks._checkpoints.formats import deepspeed
+from ckpt_callbacks._checkpoints.formats.detect import has_known_format, read_file
+from ckpt_callbacks._checkpoints.formats.distributed import METADATA, read_distributed
+from ckpt_callbacks._checkpoints.formats.shards import INDEX, SHARD, read_indexed, read_unindexed
 from ckpt_callbacks._checkpoints.steps import is_numbered
 from ckpt_callbacks._files import RECORD_PREFIX, paths
 from ckpt_callbacks._files.faults import fault

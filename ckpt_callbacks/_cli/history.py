@@ -62,7 +62,7 @@ def history(
 def _compare_all(folder: str, options: dict[str, Any]) -> tuple[list[Report], list[str]]:
     """The reports, and the errors of the checkpoints that had to be skipped."""
     from ckpt_callbacks._checkpoints import open_checkpoint
-    from ckpt_callbacks._checkpoints.folder import list_checkpoints
+    from ckpt_callbacks._checkpoints.series.folder import list_checkpoints
     from ckpt_callbacks._compare import CompareOptions, Series
 
     reports, errors = [], []

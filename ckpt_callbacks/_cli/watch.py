@@ -143,7 +143,7 @@ class Inbox:
     """Checkpoints that have arrived, kept until their turn so that deletion loses none."""
 
     def __init__(self, folder: str, key: str | None, interval: float) -> None:
-        from ckpt_callbacks._checkpoints.folder import Arrivals
+        from ckpt_callbacks._checkpoints.series.folder import Arrivals
 
         if Path(folder).is_file():
             raise ValueError(f"{folder} is a file; watch takes the folder that checkpoints go to")

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from ckpt_callbacks import CheckpointError
-from ckpt_callbacks._checkpoints import folder
-from ckpt_callbacks._checkpoints.folder import Arrivals
+from ckpt_callbacks._checkpoints.series import folder
+from ckpt_callbacks._checkpoints.series.folder import Arrivals
 from tests.checkpoints.helpers import save, values, weights
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ckpt_callbacks._checkpoints import open_checkpoint
-from ckpt_callbacks._checkpoints.folder import Arrivals, list_checkpoints
+from ckpt_callbacks._checkpoints.series.folder import Arrivals, list_checkpoints
 from tests.checkpoints.helpers import assert_same, load, refusal, save, values, weights
 
 

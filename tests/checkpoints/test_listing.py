@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ckpt_callbacks import CheckpointError
-from ckpt_callbacks._checkpoints.folder import Arrivals, list_checkpoints
+from ckpt_callbacks._checkpoints.series.folder import Arrivals, list_checkpoints
 from tests.checkpoints.helpers import load, save, save_distributed, weights
 
 

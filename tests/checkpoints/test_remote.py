@@ -9,7 +9,7 @@ from fsspec.registry import known_implementations
 
 from ckpt_callbacks import CheckpointError, compare
 from ckpt_callbacks._checkpoints import open_checkpoint
-from ckpt_callbacks._checkpoints.folder import Arrivals, list_checkpoints
+from ckpt_callbacks._checkpoints.series.folder import Arrivals, list_checkpoints
 from tests.checkpoints.helpers import (
     SAVERS,
     assert_same,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ckpt_callbacks._checkpoints import Checkpoint, open_checkpoint
-from ckpt_callbacks._checkpoints.folder import Arrivals
+from ckpt_callbacks._checkpoints.series.folder import Arrivals
 from ckpt_callbacks._errors import CheckpointError
 from ckpt_callbacks._files import paths
 from ckpt_callbacks._files.faults import concerns

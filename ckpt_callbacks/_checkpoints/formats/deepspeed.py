@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from ckpt_callbacks._checkpoints.files import OpenFiles, read_text
-from ckpt_callbacks._checkpoints.formats import read_file
-from ckpt_callbacks._checkpoints.shards import open_listed
+from ckpt_callbacks._checkpoints.formats.detect import read_file
+from ckpt_callbacks._checkpoints.formats.shards import open_listed
+from ckpt_callbacks._checkpoints.formats.torch_file import as_shape
 from ckpt_callbacks._checkpoints.tensors import Raw, Shape, StoredTensor, whole_numbers
-from ckpt_callbacks._checkpoints.torch_file import as_shape
 from ckpt_callbacks._checkpoints.unpickle import mapping
 from ckpt_callbacks._files import paths
 from ckpt_callbacks._files.faults import FormatError, blaming, fault

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ckpt_callbacks._checkpoints.files import File, OpenFiles, parse_json, read_text
-from ckpt_callbacks._checkpoints.formats import read_file
+from ckpt_callbacks._checkpoints.formats.detect import read_file
 from ckpt_callbacks._checkpoints.unpickle import mapping
 from ckpt_callbacks._errors import CheckpointError
 from ckpt_callbacks._files import paths

@@ -7,10 +7,11 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from ckpt_callbacks._checkpoints import completion, layout
+from ckpt_callbacks._checkpoints import layout
 from ckpt_callbacks._checkpoints.checkpoint import Checkpoint, open_checkpoint
-from ckpt_callbacks._checkpoints.discovery import Saved, discover, in_order
-from ckpt_callbacks._checkpoints.duplicates import Taken, sample_of
+from ckpt_callbacks._checkpoints.series import completion
+from ckpt_callbacks._checkpoints.series.discovery import Saved, discover, in_order
+from ckpt_callbacks._checkpoints.series.duplicates import Taken, sample_of
 from ckpt_callbacks._errors import CheckpointError
 from ckpt_callbacks._files import paths
 from ckpt_callbacks._files.faults import DeletedError, NotWeightsError, blaming

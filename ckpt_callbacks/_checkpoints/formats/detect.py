@@ -4,10 +4,10 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any
 
-from ckpt_callbacks._checkpoints.archive import ZIP_MAGIC
 from ckpt_callbacks._checkpoints.files import LFS_CAUSE, LFS_POINTER, Bytes, open_file
-from ckpt_callbacks._checkpoints.safetensors_file import read_safetensors
-from ckpt_callbacks._checkpoints.torch_file import LEGACY_MAGIC, read_legacy, read_zip
+from ckpt_callbacks._checkpoints.formats.archive import ZIP_MAGIC
+from ckpt_callbacks._checkpoints.formats.safetensors_file import read_safetensors
+from ckpt_callbacks._checkpoints.formats.torch_file import LEGACY_MAGIC, read_legacy, read_zip
 from ckpt_callbacks._errors import CheckpointError
 from ckpt_callbacks._files.faults import TRUNCATED, NotWeightsError, blaming, fault
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from ckpt_callbacks._checkpoints import limits
-from ckpt_callbacks._checkpoints.archive import zip_members
 from ckpt_callbacks._checkpoints.dtypes import DTYPES
 from ckpt_callbacks._checkpoints.files import Bytes, Window
+from ckpt_callbacks._checkpoints.formats.archive import zip_members
 from ckpt_callbacks._checkpoints.tensors import SignedView, StridedTensor, Unreadable, whole_numbers
 from ckpt_callbacks._checkpoints.unpickle import Global, Instance, Unpickler, mapping
 from ckpt_callbacks._files.faults import FormatError, NotWeightsError, fault

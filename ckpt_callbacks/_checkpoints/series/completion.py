@@ -7,10 +7,11 @@ waiting for a second.
 import re
 from contextlib import suppress
 
-from ckpt_callbacks._checkpoints import deepspeed, layout
+from ckpt_callbacks._checkpoints import layout
 from ckpt_callbacks._checkpoints.checkpoint import TRAINER_STATE, Checkpoint
-from ckpt_callbacks._checkpoints.discovery import Saved
-from ckpt_callbacks._checkpoints.distributed import METADATA
+from ckpt_callbacks._checkpoints.formats import deepspeed
+from ckpt_callbacks._checkpoints.formats.distributed import METADATA
+from ckpt_callbacks._checkpoints.series.discovery import Saved
 from ckpt_callbacks._errors import CheckpointError
 from ckpt_callbacks._files import paths
 

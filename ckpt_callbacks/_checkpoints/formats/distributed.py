@@ -11,8 +11,9 @@ import torch
 from ckpt_callbacks._checkpoints import limits
 from ckpt_callbacks._checkpoints.dtypes import DTYPES
 from ckpt_callbacks._checkpoints.files import Bytes, OpenFiles, Window
-from ckpt_callbacks._checkpoints.formats import read_file
-from ckpt_callbacks._checkpoints.shards import open_listed
+from ckpt_callbacks._checkpoints.formats.detect import read_file
+from ckpt_callbacks._checkpoints.formats.shards import open_listed
+from ckpt_callbacks._checkpoints.formats.torch_file import as_shape
 from ckpt_callbacks._checkpoints.steps import STEP_KEYS
 from ckpt_callbacks._checkpoints.tensors import (
     Raw,
@@ -23,7 +24,6 @@ from ckpt_callbacks._checkpoints.tensors import (
     boxes,
     whole_numbers,
 )
-from ckpt_callbacks._checkpoints.torch_file import as_shape
 from ckpt_callbacks._checkpoints.unpickle import Unpickler, attributes, mapping
 from ckpt_callbacks._files import paths
 from ckpt_callbacks._files.faults import FormatError, blaming

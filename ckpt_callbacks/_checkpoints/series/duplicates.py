@@ -5,7 +5,7 @@ import hashlib
 import torch
 
 from ckpt_callbacks._checkpoints.checkpoint import Checkpoint
-from ckpt_callbacks._checkpoints.discovery import Saved
+from ckpt_callbacks._checkpoints.series.discovery import Saved
 from ckpt_callbacks._files import paths
 
 

@@ -211,6 +211,12 @@ def read_text(path: str) -> str:
         return data.decode(json.detect_encoding(data), errors="replace")
 
 
+def read_json(path: str, what: str) -> dict[str, Any]:
+    """The object in a small JSON file. ``what`` names it in a ``CheckpointError``."""
+    with blaming(path):
+        return parse_json(read_text(path), what)
+
+
 def parse_json(text: str | bytes, what: str) -> dict[str, Any]:
     try:
         content = json.loads(text)

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterable
 
 from ckpt_callbacks._checkpoints import open_checkpoint
-from ckpt_callbacks._compare.pair import describe
+from ckpt_callbacks._compare.figures import describe
 from ckpt_callbacks._compare.sides import stored_side
 from ckpt_callbacks._compare.streaming import Progress, count_nans, measure_pairs
 from ckpt_callbacks._core.contents import CheckpointContents, GroupContents, TensorContents
 from ckpt_callbacks._core.finding import apply_severity
+from ckpt_callbacks._core.model.kinds import kinds_of
+from ckpt_callbacks._core.model.roles import is_constant, is_statistic
 from ckpt_callbacks._rules.engine import Engine
 from ckpt_callbacks._rules.file_evidence import FileEvidence
 from ckpt_callbacks._rules.options import CompareOptions
@@ -23,7 +25,8 @@ def inspect_checkpoint(
         if not pairs:
             raise ValueError(f"ignore={str(options.ignore)!r} leaves no tensors to inspect")
         rows = measure_pairs(list(pairs.values()), progress=progress)
-        figures = describe(pairs, rows, {}, options.categories)
+        kinds = kinds_of({name: stored[name].shape for name in pairs})
+        figures = describe(pairs, rows, kinds, options.categories)
         nans = {name: count_nans(stored[name]) for name, t in figures.items() if t.nonfinite_after}
         checkpoint.verify_unchanged()
 
@@ -39,6 +42,7 @@ def inspect_checkpoint(
             nans=nans.get(name, 0),
             mean_abs=tensor.mean_abs_after,
             max_abs=tensor.max_abs_after,
+            is_weight=not (is_statistic(name, tensor, figures) or is_constant(name)),
         )
         for name, tensor in figures.items()
     }

@@ -6,15 +6,16 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ckpt_callbacks._compare.renames import find_renames
 from ckpt_callbacks._compare.sides import Side
-from ckpt_callbacks._compare.streaming import AnyTensor, count, measure_pairs, read
+from ckpt_callbacks._compare.streaming import measure_pairs
+from ckpt_callbacks._compare.tensors import AnyTensor, count, glimpse
 from ckpt_callbacks._core.figures import Total
-from ckpt_callbacks._core.model.names import without_module, without_peft
-from ckpt_callbacks._core.text import printable
+from ckpt_callbacks._core.model.names import respelt, without_module, without_peft
+from ckpt_callbacks._core.text import counted, printable
 from ckpt_callbacks._errors import CheckpointError
 
 _DEEPEST_PREFIX = 4
-_GLIMPSE = 64
 
 
 @dataclass
@@ -28,7 +29,12 @@ class Matching:
         """Match the spare names that become equal, and unique, under these two functions."""
         old, new = _unique(self.only_before, old_name), _unique(self.only_after, new_name)
         pairs = [(old[key], new[key]) for key in new if key in old]
-        self.common |= {min(pair, key=len): pair for pair in pairs}
+        # The plainer name, and of two spellings the later one.
+        self.add({min(pair[::-1], key=lambda name: len(respelt(name))): pair for pair in pairs})
+
+    def add(self, named: Mapping[str, tuple[str, str]]) -> None:
+        self.common |= named
+        pairs = named.values()
         paired_old, paired_new = {pair[0] for pair in pairs}, {pair[1] for pair in pairs}
         self.only_before = [name for name in self.only_before if name not in paired_old]
         self.only_after = [name for name in self.only_after if name not in paired_new]
@@ -45,9 +51,11 @@ def match(old: Side, new: Side) -> Matching:
         order = {name: place for place, name in enumerate(new.tensors)}
         matching.common = dict(sorted(matching.common.items(), key=lambda item: order[item[1][1]]))
     matching.pair_up(without_peft, without_peft)
+    matching.pair_up(_plain, _plain)
     # A head may keep its name while the body gains a prefix, as with `transformer.` in GPT-2.
     if len(matching.common) < min(len(matching.only_before), len(matching.only_after)):
         _match_prefix(matching, old, new)
+    _match_values(matching, old, new)
     if not matching.common:
         raise CheckpointError(
             f"{old.label} and {new.label} have no tensor names in common.\n"
@@ -56,6 +64,24 @@ def match(old: Side, new: Side) -> Matching:
             "key (--key)."
         )
     return matching
+
+
+def _plain(name: str) -> str:
+    return respelt(without_peft(name))
+
+
+def _match_values(matching: Matching, old: Side, new: Side) -> None:
+    renames = find_renames(
+        {name: old.tensors[name] for name in matching.only_before},
+        {name: new.tensors[name] for name in matching.only_after},
+    )
+    if renames:
+        matching.add({later: (earlier, later) for earlier, later in renames.items()})
+        earlier, later = map(printable, next(iter(renames.items())))
+        matching.notes.append(
+            f"{counted(len(renames), 'renamed tensor')} were recognised by their values, such as "
+            f"{later}, which was {earlier}."
+        )
 
 
 def _unique(names: Iterable[str], key_of: Callable[[str], str]) -> dict[str, str]:
@@ -69,7 +95,7 @@ def _match_prefix(matching: Matching, old: Side, new: Side) -> None:
     spare = {old: matching.only_before, new: matching.only_after}
     votes: Counter[tuple[Side, str]] = Counter()
     for outer, inner in ((old, new), (new, old)):
-        shapes = {without_peft(name): inner.tensors[name].shape for name in spare[inner]}
+        shapes = {_plain(name): inner.tensors[name].shape for name in spare[inner]}
         for name in spare[outer]:
             shape = outer.tensors[name].shape
             votes.update((outer, head) for head, rest in _splits(name) if shapes.get(rest) == shape)
@@ -81,15 +107,15 @@ def _match_prefix(matching: Matching, old: Side, new: Side) -> None:
         return
 
     def inside(name: str) -> str:
-        return without_peft(name).removeprefix(prefix)
+        return _plain(name).removeprefix(prefix)
 
-    matching.pair_up(*((inside, without_peft) if side is old else (without_peft, inside)))
+    matching.pair_up(*((inside, _plain) if side is old else (_plain, inside)))
     which = "earlier" if side is old else "later"
     matching.notes.append(f"Names were matched without the {which} side's prefix '{prefix}'.")
 
 
 def _splits(name: str) -> Iterator[tuple[str, str]]:
-    segments = without_peft(name).split(".")
+    segments = _plain(name).split(".")
     for depth in range(1, min(len(segments), _DEEPEST_PREFIX + 1)):
         if segments[depth - 1].isdigit():  # A layer's number is no wrapper.
             return
@@ -108,21 +134,20 @@ def find_ties(spare: Mapping[str, AnyTensor], shared: Mapping[str, AnyTensor]) -
     shapes = {tuple(tensor.shape) for tensor in matrices.values()}
     lookalikes: dict[object, list[str]] = defaultdict(list)
     for name, tensor in shared.items() if shapes else ():
-        if tuple(tensor.shape) in shapes and (glimpse := _glimpse(tensor)):
-            lookalikes[glimpse].append(name)
+        if tuple(tensor.shape) in shapes and (look := _look(tensor)):
+            lookalikes[look].append(name)
     ties = {}
     for name, tensor in matrices.items() if lookalikes else ():
-        for twin in lookalikes.get(_glimpse(tensor), [])[:1]:
+        for twin in lookalikes.get(_look(tensor), [])[:1]:
             if not measure_pairs([(shared[twin], tensor)])[0, Total.DIFFERENT]:
                 ties[name] = twin
     return ties
 
 
-def _glimpse(tensor: AnyTensor) -> object:
-    """A few values from the middle, past any padding row; ``None`` where they are all alike."""
-    start = max(0, count(tensor) - _GLIMPSE) // 2
-    values = read(tensor, start, min(count(tensor), start + _GLIMPSE)).resolve_conj().contiguous()
-    raw = values.cpu().view(torch.uint8).view(len(values), -1)
+def _look(tensor: AnyTensor) -> object:
+    """``None`` where the values are all alike."""
+    values = glimpse(tensor).resolve_conj().contiguous()
+    raw = values.view(torch.uint8).view(len(values), -1)
     if bool((raw == raw[0]).all()):
         return None
     return tuple(tensor.shape), tensor.dtype, raw.numpy().tobytes()

@@ -1,24 +1,17 @@
 """``compare()``: match two sides, measure them and judge the figures."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-import numpy as np
-from torch import nn
-
+from ckpt_callbacks._compare.adapters.merge import with_adapter_merged
+from ckpt_callbacks._compare.evidence import pair_evidence
+from ckpt_callbacks._compare.figures import describe, group_figures
 from ckpt_callbacks._compare.plan import Plan, inline
+from ckpt_callbacks._compare.rows import find_resized
 from ckpt_callbacks._compare.sides import Side, Source, both_sides
-from ckpt_callbacks._compare.streaming import Pair, Progress, count_nans, measure_pairs
-from ckpt_callbacks._core.categories import Categories, CategorySpec
-from ckpt_callbacks._core.figures import (
-    GroupFigures,
-    TensorFigures,
-    Total,
-    Totals,
-    reshaped,
-    tensor_figures,
-)
+from ckpt_callbacks._compare.streaming import Progress
+from ckpt_callbacks._compare.totals import measure_all
+from ckpt_callbacks._core.categories import CategorySpec
 from ckpt_callbacks._core.finding import apply_severity
 from ckpt_callbacks._core.model.kinds import kinds_of
 from ckpt_callbacks._core.model.patterns import PatternList
@@ -93,7 +86,7 @@ def compare_sources(
     before: Source, after: Source, options: CompareOptions, progress: Progress | None = None
 ) -> Report:
     with both_sides(before, after, options.key) as (old, new):
-        return compare_sides(old, new, options, progress)
+        return compare_sides(*with_adapter_merged(old, new), options, progress)
 
 
 def compare_sides(
@@ -106,28 +99,22 @@ def compare_sides(
     """``trend`` remembers the run's earlier pairs, and is told of this one."""
     plan = Plan.of(old, new, options)
     pairs = plan.to_measure()
-    rows = _totals(list(pairs.values()), options.threshold, progress)
-    figures = describe(pairs, rows, plan.owners, options.categories)
-    evidence = _evidence(plan, figures, rows, options, new.step)
+    kinds = kinds_of({name: later.shape for name, (_, later) in pairs.items()}, plan.owners)
+    tables = find_resized(plan.pairs, kinds)
+    measured = measure_all(pairs, tables, options.threshold, progress)
+    figures = describe(pairs, measured.rows, kinds, options.categories)
+    evidence = pair_evidence(plan, figures, measured, tables, options, (old.step, new.step))
     old.verify_unchanged()
     new.verify_unchanged()
     if trend is not None:
         end = printable(new.label) if new.step is None else f"step {new.step:,}"
-        steps = None if new.step is None or old.step is None else max(new.step - old.step, 0)
-        evidence = trend.add(evidence, end, steps)
+        evidence = trend.add(evidence, end, evidence.steps)
 
-    tensors = dict(evidence.tensors)
-    # The pairs' rows come first, and in this order.
-    in_order, members = list(tensors.values()), defaultdict(list)
-    for index, tensor in enumerate(in_order):
-        members[tensor.category].append(index)
-
-    def group(indices: Sequence[int]) -> GroupFigures:
-        return GroupFigures.of(rows[indices], [in_order[index] for index in indices])
-
+    tensors = {name: figures[name] for name in plan.pairs}  # whose rows come first
+    summary, categories = group_figures(tensors, measured.rows, evidence.statistics)
     return Report(
-        summary=GroupFigures.of(rows[: len(in_order)], in_order),
-        categories={key: group(members[key]) for key in options.categories.order(members)},
+        summary=summary,
+        categories={key: categories[key] for key in options.categories.order(categories)},
         tensors=tensors,
         only_before=list(plan.only_before),
         only_after=list(plan.only_after),
@@ -143,69 +130,6 @@ def compare_sides(
         step=new.step,
         notes=[*plan.notes, *_notes(evidence)],
     )
-
-
-def _evidence(
-    plan: Plan,
-    figures: Mapping[str, TensorFigures],
-    rows: Totals,
-    options: CompareOptions,
-    step: int | None,
-) -> PairEvidence:
-    names, differences = [*figures, *plan.only_before], rows[:, Total.DIFFERENT].tolist()
-    return PairEvidence(
-        tensors={name: figures[name] for name in plan.pairs},
-        only_before=list(plan.only_before),
-        only_after={name: figures[name] for name in plan.only_after},
-        tied=plan.ties,
-        nans={
-            name: (count_nans(old) if figures[name].nonfinite_before else 0, count_nans(new))
-            for name, (old, new) in plan.to_measure().items()
-            if figures[name].nonfinite_after
-        },
-        differing={
-            name: differing / tensor.values
-            for (name, tensor), differing in zip(figures.items(), differences, strict=True)
-            if options.threshold and tensor.values
-        },
-        expect_update={str(p): p.among(names) for p in options.due_by(step)},
-        critical=options.categories.critical_names(names),
-        expect_frozen=frozenset(options.expect_frozen.among(names)),
-        threshold=options.threshold,
-        step=step,
-    )
-
-
-def describe(
-    pairs: Mapping[str, Pair],
-    rows: Totals,
-    owners: Mapping[str, nn.Module],
-    categories: Categories,
-) -> dict[str, TensorFigures]:
-    kinds = kinds_of({name: later.shape for name, (_, later) in pairs.items()}, owners)
-    figures = tensor_figures(
-        rows,
-        [old for old, _ in pairs.values()],
-        [new for _, new in pairs.values()],
-        category=categories.assign(kinds).values(),
-        kind=kinds.values(),
-        exact=[True] * len(rows),
-    )
-    return dict(zip(pairs, figures, strict=True))
-
-
-def _totals(pairs: Sequence[Pair], threshold: float, progress: Progress | None) -> Totals:
-    """One pass measures everything; where the shapes differ, each side against itself."""
-    unlike = [index for index, (old, new) in enumerate(pairs) if old.shape != new.shape]
-    work = list(pairs)
-    for index in unlike:
-        old, new = pairs[index]
-        work[index] = new, new
-        work.append((old, old))
-    rows, earlier = np.split(measure_pairs(work, threshold, progress), [len(pairs)])
-    for index, before_row in zip(unlike, earlier, strict=True):
-        rows[index] = reshaped(before_row, rows[index])
-    return rows
 
 
 def _notes(evidence: PairEvidence) -> Iterator[str]:

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from ckpt_callbacks._compare.experts import fused_like, turned_alike
 from ckpt_callbacks._compare.matching import find_ties, match
 from ckpt_callbacks._compare.sides import Side
-from ckpt_callbacks._compare.streaming import AnyTensor, Pair
+from ckpt_callbacks._compare.tensors import AnyTensor, Pair
 from ckpt_callbacks._core.text import collapse, printable
 from ckpt_callbacks._diff.readable import is_plain, readable, why_unreadable
 from ckpt_callbacks._errors import CheckpointError
@@ -23,6 +24,7 @@ class Plan:
     pairs: dict[str, Pair] = field(default_factory=dict)
     only_before: dict[str, AnyTensor] = field(default_factory=dict)
     only_after: dict[str, AnyTensor] = field(default_factory=dict)
+    factors: dict[str, AnyTensor] = field(default_factory=dict)  # of a merged adapter
     ties: dict[str, str] = field(default_factory=dict)
     owners: dict[str, nn.Module] = field(default_factory=dict)
     skipped: dict[str, list[str]] = field(default_factory=dict)  # names by the reason
@@ -30,6 +32,7 @@ class Plan:
 
     @classmethod
     def of(cls, old: Side, new: Side, options: CompareOptions) -> Plan:
+        old, new = fused_like(old, new), fused_like(new, old)
         matching = match(old, new)
         everything = [*matching.common, *matching.only_before, *matching.only_after]
         options.expect_update.require_matches(everything)
@@ -40,17 +43,19 @@ class Plan:
             old_name, new_name = matching.common[name]
             pair = old.tensors[old_name], new.tensors[new_name]
             if plan._accepts(name, *pair):
-                plan.pairs[name] = pair
+                plan.pairs[name] = turned_alike(name, pair)
                 if (owner := new.owners.get(new_name, old.owners.get(old_name))) is not None:
                     plan.owners[name] = owner
         if not plan.pairs:
             raise plan._nothing_left(old, new, options)
         plan.only_before = plan._spare(options.kept(matching.only_before), old, new)
         plan.only_after = plan._spare(options.kept(matching.only_after), new, old)
+        factors = old.factors | new.factors
+        plan.factors = {name: factors[name] for name in options.kept(factors)}
         for index, spare in enumerate((plan.only_before, plan.only_after)):
             plan.ties |= find_ties(spare, {name: pair[index] for name, pair in plan.pairs.items()})
         plan.notes += plan._skipped_notes()
-        if all(_is_one_tensor(*pair) for pair in plan.pairs.values()):
+        if all(_is_one_tensor(*pair) for pair in plan.pairs.values()) and not factors:
             plan.notes.append(
                 "Both sides are the same tensors in memory, since state_dict() makes no copy. "
                 "Keep the earlier weights with copy.deepcopy(model.state_dict())."
@@ -64,7 +69,8 @@ class Plan:
 
     def to_measure(self) -> dict[str, Pair]:
         """New tensors have no deltas, but may still hold NaN or an untrained adapter."""
-        return self.pairs | {name: (tensor, tensor) for name, tensor in self.only_after.items()}
+        alone = self.only_after | self.factors
+        return self.pairs | {name: (tensor, tensor) for name, tensor in alone.items()}
 
     def _accepts(self, name: str, *tensors: AnyTensor) -> bool:
         if reason := _obstacle(*tensors):

@@ -6,14 +6,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
-from ckpt_callbacks._checkpoints import Checkpoint, StoredTensor, open_checkpoint
+from ckpt_callbacks._checkpoints import Checkpoint, open_checkpoint
 from ckpt_callbacks._checkpoints.models import UnknownKeyError, choose_model
-from ckpt_callbacks._checkpoints.tensors import Raw
-from ckpt_callbacks._compare.streaming import AnyTensor, read
+from ckpt_callbacks._compare.tensors import AnyTensor, View, read
 from ckpt_callbacks._compat.torch_modules import locate
 from ckpt_callbacks._core.model.names import plain_names
 from ckpt_callbacks._diff.readable import why_unreadable
@@ -32,6 +29,7 @@ class Side:
     owners: dict[str, nn.Module] = field(default_factory=dict)
     unreadable: frozenset[str] = frozenset()  # left out of `tensors`; the notes say why
     verify_unchanged: Callable[[], None] = lambda: None
+    factors: dict[str, AnyTensor] = field(default_factory=dict)  # of an adapter merged into it
 
 
 @contextmanager
@@ -102,7 +100,7 @@ def _nested_side(content: Mapping[Any, Any], label: str, key: str | None) -> Sid
     """Choose from a loaded checkpoint just as from its file."""
     with blaming(label):
         choice = choose_model(label, _as_stored(content, {}), key or None)
-    held = {name: leaf.tensor for name, leaf in choice.tensors.items() if isinstance(leaf, _Held)}
+    held = {name: leaf.source for name, leaf in choice.tensors.items() if isinstance(leaf, _Held)}
     if choice.other_keys and not key:
         others = ", ".join(map(repr, choice.other_keys))
         choice.notes.append(
@@ -127,13 +125,11 @@ def _as_stored(value: Any, seen: dict[int, Any]) -> Any:
     return seen[id(value)][0]
 
 
-class _Held(StoredTensor):
+class _Held(View):
     """A tensor in memory, in the form that the choice of a model works on."""
 
     def __init__(self, tensor: Tensor) -> None:
-        super().__init__("", () if why_unreadable(tensor) else tuple(tensor.shape), tensor.dtype)
-        self.tensor = tensor
+        super().__init__(tensor, () if why_unreadable(tensor) else tensor.shape, tensor.dtype)
 
-    def fill(self, start: int, target: Raw) -> None:
-        values = read(self.tensor, start, start + len(target)).cpu().contiguous()
-        target.view(np.uint8)[:] = values.view(torch.uint8).numpy()
+    def read(self, start: int, stop: int, out: Tensor | None = None) -> Tensor:
+        return read(self.source, start, stop)

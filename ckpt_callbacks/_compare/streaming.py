@@ -11,14 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ckpt_callbacks._checkpoints import StoredTensor
+from ckpt_callbacks._compare.tensors import AnyTensor, Pair, Shifted, count, read
 from ckpt_callbacks._core.figures import Total, Totals, merge_by_owner
 from ckpt_callbacks._diff.fused import expect_work
 from ckpt_callbacks._diff.measure import measure
-from ckpt_callbacks._diff.readable import flat_range, readable
+from ckpt_callbacks._diff.readable import readable
 
-AnyTensor = Tensor | StoredTensor
-Pair = tuple[AnyTensor, AnyTensor]
 #: Called with the share of the work that is done.
 Progress = Callable[[float], None]
 
@@ -59,16 +57,6 @@ def measure_pairs(
 
 def _is_in_memory(pair: Pair) -> TypeGuard[tuple[Tensor, Tensor]]:
     return isinstance(pair[0], Tensor) and isinstance(pair[1], Tensor)
-
-
-def count(tensor: AnyTensor) -> int:
-    return tensor.numel() if isinstance(tensor, Tensor) else tensor.numel
-
-
-def read(tensor: AnyTensor, start: int, stop: int, out: Tensor | None = None) -> Tensor:
-    if isinstance(tensor, Tensor):
-        return flat_range(readable(tensor.detach()), start, stop)
-    return tensor.read(start, stop, out)
 
 
 def count_nans(tensor: AnyTensor) -> int:
@@ -136,8 +124,13 @@ def _load(
     for piece in batch:
         before, after = pair = pairs[piece.owner]
         end = offset + _room(pair, piece)
-        new = read(after, piece.start, piece.stop, buffers[1, offset:end])
-        old = new if before is after else read(before, *piece[1:], buffers[0, offset:end])
+        old = read(before, piece.start, piece.stop, buffers[0, offset:end])
+        if before is after:
+            new = old
+        elif isinstance(after, Shifted) and after.source is before:
+            new = after.shift(old, piece.start)
+        else:
+            new = read(after, piece.start, piece.stop, buffers[1, offset:end])
         values.append((old, new))
         offset = end
     return values

@@ -25,6 +25,7 @@ class TensorContents(_Contents):
     dtype: str
     category: str
     kind: str
+    is_weight: bool  # and no counter, running statistic or mask
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +35,10 @@ class GroupContents(_Contents):
 
     @classmethod
     def of(cls, tensors: Sequence[TensorContents]) -> GroupContents:
-        finite = sum(t.values - t.nonfinite for t in tensors)
-        magnitude = sum((t.mean_abs or 0.0) * (t.values - t.nonfinite) for t in tensors)
+        """A counter would dwarf the weights, so its size counts only in a group without any."""
+        sized = [t for t in tensors if t.is_weight] or tensors
+        finite = sum(t.values - t.nonfinite for t in sized)
+        magnitude = sum((t.mean_abs or 0.0) * (t.values - t.nonfinite) for t in sized)
         return cls(
             tensors=len(tensors),
             all_zero=sum(t.max_abs == 0 and not t.nonfinite for t in tensors),
@@ -44,7 +47,7 @@ class GroupContents(_Contents):
             nonfinite=sum(t.nonfinite for t in tensors),
             nans=sum(t.nans for t in tensors),
             mean_abs=magnitude / finite if finite else None,
-            max_abs=max(t.max_abs or 0.0 for t in tensors) if finite else None,
+            max_abs=max(t.max_abs or 0.0 for t in sized) if finite else None,
         )
 
 

@@ -162,6 +162,25 @@ def is_recast(tensor: TensorFigures) -> bool:
     return tensor.dtype_before != tensor.dtype
 
 
+class Lineage(NamedTuple):
+    """How a tensor's later values stand to its earlier ones."""
+
+    kept: float  # the multiple of the earlier values that they contain
+    growth: float  # of the norm
+
+    @property
+    def correlation(self) -> float:
+        """About zero, not about the mean, which is as good for a matrix of weights."""
+        return self.kept / self.growth if self.growth else 0.0
+
+
+def lineage(tensor: TensorFigures) -> Lineage | None:
+    if (update := tensor.relative_update) is None:
+        return None
+    along = (tensor.cosine or 0.0) * update
+    return Lineage(1 + along, math.sqrt(max(0.0, 1 + 2 * along + update * update)))
+
+
 def merge(rows: Totals) -> Totals:
     """One row for the pieces of a tensor, or for the tensors of a category."""
     rows = np.asarray(rows, dtype=np.float64).reshape(-1, len(Total))
@@ -186,6 +205,20 @@ def reshaped(before_row: Totals, after_row: Totals) -> Totals:
     row[_BEFORE_SIDE] = before_row[_BEFORE_SIDE]
     row[_AFTER_SIDE] = after_row[_AFTER_SIDE]
     return row
+
+
+def resized(shared_row: Totals, extra_row: Totals, *, has_grown: bool) -> Totals:
+    """The row of a table's shared rows, with the magnitudes and NaN of those that one side has."""
+    extra, side = np.zeros(len(Total)), _AFTER_SIDE if has_grown else _BEFORE_SIDE
+    extra[side] = extra_row[side]
+    return merge(np.stack([shared_row, extra]))
+
+
+def without_sizes(rows: Totals) -> Totals:
+    """Rows that count in a group's rates and its NaN, but not in its magnitudes and deltas."""
+    counts = rows.copy()
+    counts[:, Total.FINITE_BEFORE :] = 0
+    return counts
 
 
 def extrapolate(

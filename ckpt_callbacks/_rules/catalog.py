@@ -7,7 +7,7 @@ from typing import Any
 from ckpt_callbacks._core.arguments import checked_choice
 from ckpt_callbacks._core.finding import Override
 from ckpt_callbacks._rules import declarations, device, precision, runs, saves, weights
-from ckpt_callbacks._rules.files import layout, small, trend, unchanged
+from ckpt_callbacks._rules.files import inside, layout, replaced, small, trend, unchanged
 from ckpt_callbacks._rules.live import (
     coverage,
     freezing,
@@ -34,6 +34,8 @@ _SUBJECTS = {
     gradients: "Gradients",
     instability: "Gradients",
     parts: "Inside a tensor",
+    inside: "Inside a tensor",
+    replaced: "Checkpoint files",
     unchanged: "Checkpoint files",
     precision: "Updates",
     small: "Checkpoint files",

@@ -7,12 +7,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ckpt_callbacks._core.dtypes import rounding_step
-from ckpt_callbacks._core.figures import TensorFigures
+from ckpt_callbacks._core.figures import Lineage, TensorFigures, lineage
 from ckpt_callbacks._core.model.names import owner_of
 from ckpt_callbacks._core.model.roles import is_statistic, may_hold_inf, starts_at_zero
 
 # In a smaller tensor, a healthy update can point straight at zero by chance.
 _LEAST_TELLING_VALUES = 8
+_LEAST_TOKENS = 16
 
 
 class ZeroAdapters(NamedTuple):
@@ -43,8 +44,16 @@ class PairEvidence:
     only_before: Sequence[str] = ()
     #: Tensors that only the later side holds, each measured against itself.
     only_after: Mapping[str, TensorFigures] = field(default_factory=dict)
+    #: The factors of an adapter that was merged into one side, each measured against itself.
+    factors: Mapping[str, TensorFigures] = field(default_factory=dict)
     #: One-sided names that repeat a tensor which both sides hold.
     tied: Collection[str] = ()
+    #: Tables that gained or lost rows. Their figures are those of the shared rows.
+    resized: Collection[str] = ()
+    #: Of the rows added to a table, or at the end of one that stood still.
+    untrained_rows: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    #: Each expert's share of a fused tensor.
+    experts: Mapping[str, Sequence[TensorFigures]] = field(default_factory=dict)
     #: NaN values before and after, for the tensors that hold any NaN or Inf.
     nans: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     #: The share of values that differ at all, given where ``threshold`` hides some of them.
@@ -53,11 +62,47 @@ class PairEvidence:
     critical: Mapping[str, Sequence[str]] = field(default_factory=dict)
     expect_frozen: frozenset[str] = frozenset()
     threshold: float = 0.0
+    step_before: int | None = None
     step: int | None = None
     #: In a series: the earlier updates had been dying away, as when a schedule ends at 0.
     dying_away: bool = False
     #: In a series: the tensors that have stopped, and the last checkpoint by which each learned.
     stopped: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def steps(self) -> int | None:
+        if self.step is None or self.step_before is None:
+            return None
+        return max(self.step - self.step_before, 0)
+
+    @cached_property
+    def statistics(self) -> dict[str, TensorFigures]:
+        """Counters and running statistics, which move without any learning."""
+        return {n: t for n, t in self.tensors.items() if is_statistic(n, t, self.tensors)}
+
+    @cached_property
+    def lineages(self) -> dict[str, Lineage]:
+        """Of the matrices of real weights."""
+        return {
+            name: own
+            for name, tensor in self.weights.items()
+            if len(tensor.shape) > 1 and tensor.values >= _LEAST_TELLING_VALUES
+            if "float" in tensor.dtype and "float" in tensor.dtype_before
+            if (own := lineage(tensor))
+        }
+
+    @cached_property
+    def with_new_rows(self) -> list[str]:
+        """The tables that gained rows, of which some may have trained."""
+        gains = (
+            (n, self.tensors[n].shape[0] - self.tensors[n].shape_before[0]) for n in self.resized
+        )
+        untrained = self.untrained_rows
+        return [name for name, gain in gains if name in untrained and len(untrained[name]) < gain]
+
+    @cached_property
+    def _later(self) -> dict[str, TensorFigures]:
+        return {**self.tensors, **self.only_after, **self.factors}
 
     @cached_property
     def weights(self) -> dict[str, TensorFigures]:
@@ -65,7 +110,7 @@ class PairEvidence:
         return {
             name: tensor
             for name, tensor in self.tensors.items()
-            if (tensor.values or tensor.changed) and not is_statistic(name, tensor, self.tensors)
+            if (tensor.values or tensor.changed) and name not in self.statistics
         }
 
     @cached_property
@@ -86,7 +131,7 @@ class PairEvidence:
     @cached_property
     def decayed(self) -> dict[str, TensorFigures]:
         """The weights whose only change is that they shrank in proportion."""
-        shrunk = {name: tensor for name, tensor in self.moved.items() if _shrank(tensor)}
+        shrunk = {name: tensor for name, tensor in self.moved.items() if has_shrunk(tensor)}
         telling = [name for name, tensor in shrunk.items() if _is_telling(tensor)]
         # A doubtful tensor counts when a sibling, such as a bias's weight, removes the doubt.
         owners = {owner_of(name) for name in telling}
@@ -102,11 +147,11 @@ class PairEvidence:
     def diverged(self) -> dict[str, TensorFigures]:
         """The tensors with new NaN or Inf. After that, the size of other changes means nothing."""
         found = {}
-        for name, tensor in {**self.tensors, **self.only_after}.items():
+        for name, tensor in self._later.items():
             if not tensor.nonfinite_after:
                 continue
             nans_before, nans = self.nans.get(name, (0, 0))
-            if name in self.only_after:
+            if name not in self.tensors:
                 is_new = is_broken(name, tensor, nans)
             elif tensor.nonfinite_before and may_hold_inf(name, tensor):
                 is_new = nans > nans_before  # A mask may grow or move.
@@ -119,7 +164,7 @@ class PairEvidence:
 
     @cached_property
     def adapters(self) -> ZeroAdapters:
-        later = {**self.tensors, **self.only_after}.items()
+        later = self._later.items()
         return zero_adapters({n: t for n, t in later if n not in self.expect_frozen}, self.step)
 
     @property
@@ -131,18 +176,27 @@ class PairEvidence:
     def has_real_updates(self) -> bool:
         return not self.is_dead and len(self.decayed) < len(self.moved)
 
+    def is_vocabulary(self, head: str) -> bool:
+        """Whether a head has an output for each token, and so is no task's own."""
+        rows = next(iter(self._later[head].shape), 0)
+        tables = (t for t in self.tensors.values() if t.kind == "embedding" and len(t.shape) == 2)
+        return rows >= _LEAST_TOKENS and any(table.shape[0] == rows for table in tables)
+
     def has_learned(self, names: Sequence[str]) -> bool:
         compared = [name for name in names if name in self.tensors]
         # Running statistics speak for a component only when the pattern asks for nothing else.
         judged = [name for name in compared if name in self.weights] or compared
-        return any(self.tensors[name].changed and name not in self.decayed for name in judged)
+        changed = (name for name in judged if self.tensors[name].changed)
+        return any(name not in self.decayed for name in changed) or any(
+            name in judged for name in self.with_new_rows
+        )
 
 
 def is_broken(name: str, tensor: TensorFigures, nans: int) -> bool:
     return nans > 0 or (tensor.nonfinite_after > 0 and not may_hold_inf(name, tensor))
 
 
-def _shrank(tensor: TensorFigures) -> bool:
+def has_shrunk(tensor: TensorFigures) -> bool:
     cosine, shrink = tensor.cosine, tensor.relative_update
     if cosine is None or shrink is None or cosine > -0.9 or shrink > 0.999:
         return False
@@ -150,6 +204,9 @@ def _shrank(tensor: TensorFigures) -> bool:
     sideways = shrink * math.sqrt(max(0.0, 1 - cosine**2))
     # A decay of 1e-7 a step is one or two float32 rounding steps, and that never averages out.
     in_line = cosine < (-0.95 if shrink < 1e-3 else -0.999) or sideways <= rounding / 2
+    # Any large shrink points at zero. After decay, what is left is still the earlier values.
+    left = 1 + cosine * shrink
+    in_line &= sideways <= min((0.01 + rounding) * left + 5e-4, 0.2 * left)
     # A few embedding rows that did learn hide in the norm, but not in the largest delta.
     largest_possible = (1.5 * shrink + rounding) * (tensor.max_abs_before or 0.0)
     return in_line and (tensor.max_delta or 0.0) <= largest_possible

@@ -75,7 +75,7 @@ def _wording(tensors: Tensors) -> Wording:
 
 @PRECISION_LOSS.judges(PairEvidence)
 def precision_loss_pair(pair: PairEvidence) -> Claims:
-    if not pair.has_real_updates:
+    if not pair.has_real_updates or pair.factors:  # a merged adapter is never rounded
         return
     half = {
         name: tensor

@@ -19,7 +19,7 @@ def _files(_own_working_directory):
 def broken():
     tensors = transformer(20)
     tensors["layers.1.mlp.fc1.weight"][0, :3] = float("nan")
-    tensors["embed.weight"] = torch.ones(40, 8)
+    tensors["embed.weight"] = torch.ones(32, 10)
     tensors["head.weight"] = tensors.pop("lm_head.weight")
     tensors["layers.0.norm.weight"] = tensors["layers.0.norm.weight"].half()
     return tensors

@@ -23,6 +23,7 @@ PUBLIC_NAMES = """
     idle-experts idle-slice untrained-rows resume-incomplete optimizer-rebuilt updated-twice
     rates-flattened gradient-not-cleared rate-too-high eps-dominates noise-gradient gradient-spike
     not-loaded tie-broken shared-weights built-in-forward copy-incomplete eval-mode replica-drift
+    reinitialised blown-up
 """
 
 

@@ -24,6 +24,30 @@ _UNSTABLE_SEGMENTS = re.compile(
     r"(?<=\.)(?:(lora_(?:embedding_)?[AB]|lora_magnitude_vector)\.(?!weight$|bias$)[^.]+"
     r"|(?:modules_to_save\.[^.]+|default|base_layer|module)\.)"
 )
+# Older spellings of the same tensor, each with today's.
+_SPELLINGS = {
+    "gamma": "weight",
+    "beta": "bias",
+    r"embed_out\.weight": "lm_head.weight",
+    r"(?:(?:gate|experts|moe_statics)\.)*(?:e_score_correction|expert)_bias": "gate.expert_bias",
+    r"(weight\w*)_g": r"parametrizations.\1.original0",
+    r"(weight\w*)_v": r"parametrizations.\1.original1",
+    # Spectral norm's `v` is called as weight norm's is.
+    r"parametrizations\.(weight\w*)\.0\._v": r"parametrizations.\1.original1",
+    r"(weight\w*)_u": r"parametrizations.\1.0._u",
+    r"(weight\w*)_orig": r"parametrizations.\1.original",
+}
+_ANY_SPELLING = re.compile(r"(gamma|beta|_[guv]|_orig|_bias|_out\.weight)$")
+
+
+def respelt(name: str) -> str:
+    """One spelling for the names that torch and transformers have changed."""
+    name = name.replace(".block_sparse_moe.", ".mlp.")
+    for old, new in _SPELLINGS.items() if _ANY_SPELLING.search(name) else ():
+        name, found = re.subn(rf"(?<![^.]){old}$", new, name)
+        if found:
+            break
+    return name
 
 
 def strip_wrappers(name: str) -> str:

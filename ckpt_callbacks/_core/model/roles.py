@@ -1,7 +1,7 @@
 """What a tensor is for: half of a LoRA pair, a statistic, an expert, a copy, a mask."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from ckpt_callbacks._core.figures import TensorFigures
 
@@ -23,6 +23,17 @@ _ADAPTER = re.compile(
 _WEIGHT = re.compile(r"(^|[._])weight(_[a-z0-9_]+)?$|(^|\.)lora_[^.]*$")
 _ROUTER = re.compile(r"(^|\.)(gate|router|gating)[^.]*\.(\w+\.)?(weight|bias)$", re.IGNORECASE)
 _EXPERT = re.compile(r"(.*expert\w*?)[._](\d{1,9})(\.|$)", re.IGNORECASE)
+_HEAD = re.compile(
+    r"(?:\w+_)?(?:heads?|classifier|logits)(?:_\w+)?|cls|pooler|score|qa_outputs|embed_out|unembed"
+    r"|vocab_(?:transform|projector|layer_norm)|fc|last_linear",
+    re.IGNORECASE,
+)
+# Buffers that a model works out for itself, and that only some versions of a library save.
+_CONSTANT = re.compile(
+    r"(^|\.)(position_ids|token_type_ids|inv_freq|masked_bias|causal_mask|num_batches_tracked"
+    r"|relative_position_index|attn_mask|(attn|attention)\.bias)$"
+)
+_MOST_EXPERTS = 4096
 _FUSED = {
     ("query", "key", "value"): r"w?qkv|to_qkv|qkv_\w+|c_attn|in_proj_weight|query_key_value|w_pack",
     ("key", "value"): r"w?kv|to_kv|kv_proj|key_value",
@@ -111,6 +122,29 @@ def is_adapter(name: str, kind: str) -> bool:
 
 def is_expert(name: str, kind: str) -> bool:
     return "expert" in name.lower() or (kind == "moe" and not _ROUTER.search(name))
+
+
+def is_stack_of_experts(name: str, shape: Sequence[int]) -> bool:
+    """A matrix for each expert. A convolution within one expert has three dimensions too."""
+    if len(shape) != 3 or not 2 <= shape[0] <= _MOST_EXPERTS or shape[1] < 2:
+        return False
+    lower = name.lower()
+    is_called_so = "experts" in lower or "moe" in lower
+    return is_called_so and "conv" not in lower and not _EXPERT.match(name)
+
+
+def is_head(name: str) -> bool:
+    """Part of what a task puts on top of a model: called so, and within no numbered layer."""
+    for segment in name.split("."):
+        if segment.isdigit():
+            break
+        if _HEAD.fullmatch(segment):
+            return True
+    return False
+
+
+def is_constant(name: str) -> bool:
+    return bool(_CONSTANT.search(name))
 
 
 def expert_layer(name: str) -> str | None:

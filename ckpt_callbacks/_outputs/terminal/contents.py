@@ -32,8 +32,8 @@ def contents_lines(contents: CheckpointContents, *, show: Patterns, full: bool) 
         title, chosen = "All tensors", list(tensors)
     else:
         title = "Largest magnitudes"
-        # Integers are counters and indices, whose size says nothing.
-        real = [name for name, tensor in tensors.items() if "int" not in tensor.dtype]
+        # Integers are indices or packed values, whose size says nothing.
+        real = [name for name, t in tensors.items() if t.is_weight and "int" not in t.dtype]
         chosen = nlargest(_LARGEST, real or tensors, key=lambda name: tensors[name].max_abs or 0.0)
     return layout.spaced(
         [

@@ -110,8 +110,11 @@ def _components(components: Mapping[str, bool]) -> list[Text]:
 
 def _categories(report: Check, full: bool) -> list[Text]:
     members: dict[str, list[TensorFigures]] = defaultdict(list)
-    for tensor in report.tensors.values():
-        members[tensor.category].append(tensor)
+    statistics: dict[str, list[TensorFigures]] = defaultdict(list)
+    for name, tensor in report.tensors.items():
+        home = statistics if is_statistic(name, tensor, report.tensors) else members
+        home[tensor.category].append(tensor)
+    members = defaultdict(list, statistics | members)
     is_live = report.summary.learning_fraction is not None
     shown = list(report.categories.items())
     if len(shown) > _MOST_CATEGORIES and not (full or _is_by_layer(report)):
@@ -147,7 +150,7 @@ def _category(
 ) -> list[list[Cell]]:
     moved = [tensor for tensor in tensors if tensor.changed]
     still = [tensor for tensor in tensors if not tensor.changed]
-    style = "dim" if not moved else "yellow" if still else "green"
+    style = "dim" if not group.changed else "yellow" if group.changed < group.tensors else "green"
     counts: list[Cell] = [
         printable(name),
         f"{group.changed:,}",

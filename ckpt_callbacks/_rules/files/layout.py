@@ -5,20 +5,23 @@ from collections.abc import Mapping, Sequence
 
 from ckpt_callbacks._core.dtypes import rounding_step
 from ckpt_callbacks._core.figures import TensorFigures, is_recast, is_reshaped
-from ckpt_callbacks._core.text import counted, listed
+from ckpt_callbacks._core.model.names import owner_of
+from ckpt_callbacks._core.model.roles import is_constant, is_head
+from ckpt_callbacks._core.text import counted, listed, ranges
 from ckpt_callbacks._rules.file_evidence import PairEvidence
 from ckpt_callbacks._rules.rule import Claims, Rule, claim
 
 _MOST_GROUPS = 3
+_NEW_TASK = "none needed for a fine-tune on a new task."
 
 KEYS_DIFFER = Rule(
     name="keys-differ",
     summary="Some tensors are in only one of the two checkpoints.",
-    level="warning",
+    level="warning; info for a new head, and for buffers that a model works out for itself",
     meaning=(
         "A layer was added, removed or renamed, or one save left something out. The tensors that "
-        "both sides hold are still compared. Wrapper prefixes such as `module.` are matched up "
-        "first, and a tied weight that only one saver wrote out is not reported."
+        "both sides hold are still compared. Prefixes, older spellings and fused experts are "
+        "matched up first, and a tied weight that only one saver wrote out is not reported."
     ),
     example="model.head = model.classifier; del model.classifier  # between two saves",
     fix="Check that both files come from the same model, and that the save is complete.",
@@ -29,12 +32,14 @@ KEYS_DIFFER = Rule(
 SHAPE_CHANGED = Rule(
     name="shape-changed",
     summary="A tensor has another shape in the later checkpoint.",
-    level="warning",
+    level="warning; info for a resized embedding, and for a head with other outputs",
     meaning=(
         "Values of different shapes cannot be paired, so the tensor counts as changed and has no "
-        "deltas. A shape of `[0]` usually means that a sharded model was saved without gathering."
+        "deltas. A table that gained or lost rows is compared in those that both sides have, and "
+        "the finding says whether the new ones trained. A shape of `[0]` usually means that a "
+        "sharded model was saved without gathering."
     ),
-    example="model.resize_token_embeddings(len(tokenizer))  # between two saves",
+    example="config.intermediate_size *= 2  # between two saves",
     fix="Compare two checkpoints from the same side of the resize, or gather before saving.",
     off_when="When the layer was resized on purpose.",
     shows="other",
@@ -56,43 +61,96 @@ DTYPE_CHANGED = Rule(
 )
 
 
+def new_head(pair: PairEvidence) -> list[str]:
+    """A head for the vocabulary that appears by itself is a tie that has come undone."""
+    heads = [name for name in pair.only_after if is_head(name) and name not in pair.tied]
+    return [] if all(map(pair.is_vocabulary, heads)) else heads
+
+
 @KEYS_DIFFER.judges(PairEvidence)
 def keys_differ(pair: PairEvidence) -> Claims:
-    sides = {
-        "earlier": [name for name in pair.only_before if name not in pair.tied],
-        "later": [name for name in pair.only_after if name not in pair.tied],
-    }
-    parts = [
-        f"Only the {side} checkpoint holds {counted(len(names), 'tensor')}:\n{listed(names, 4)}"
-        for side, names in sides.items()
-        if names
-    ]
-    if parts:
+    spare = [name for name in (*pair.only_before, *pair.only_after) if name not in pair.tied]
+    constants = set(filter(is_constant, spare))
+    # A head that is lost with none in its place was left out of the save.
+    heads = set(filter(is_head, spare)) - constants if new_head(pair) else set()
+    if names := [name for name in spare if name not in heads and name not in constants]:
         yield claim(
             "warning",
-            [*sides["earlier"], *sides["later"]],
-            "\n".join(parts),
+            names,
+            _by_side(pair, names),
             "check that both come from the same model and that neither save left layers out. "
             "If the difference is intended, ignore these names.",
         )
+    for ordinary, what, fix in (
+        (heads, "The later checkpoint has a new head.", _NEW_TASK),
+        (constants, "Only some versions of a library save these buffers.", "none needed."),
+    ):
+        if names := [name for name in spare if name in ordinary]:
+            yield claim("info", names, f"{what}\n{_by_side(pair, names)}", fix)
+
+
+def _by_side(pair: PairEvidence, names: Sequence[str]) -> str:
+    sides = {
+        "earlier": [name for name in names if name not in pair.only_after],
+        "later": [name for name in names if name in pair.only_after],
+    }
+    return "\n".join(
+        f"Only the {side} checkpoint holds {counted(len(own), 'tensor')}:\n{listed(own, 4)}"
+        for side, own in sides.items()
+        if own
+    )
 
 
 @SHAPE_CHANGED.judges(PairEvidence)
 def shape_changed(pair: PairEvidence) -> Claims:
-    reshaped = {name: tensor for name, tensor in pair.tensors.items() if is_reshaped(tensor)}
-    if not reshaped:
-        return
-    changes = {n: f"{list(t.shape_before or ())} -> {list(t.shape)}" for n, t in reshaped.items()}
-    emptied = any(0 in (*t.shape, *(t.shape_before or ())) for t in reshaped.values())
-    yield claim(
-        "warning",
-        reshaped,
-        f"{counted(len(reshaped), 'tensor')} changed shape, so the values cannot be compared.\n"
-        + _grouped(changes),
-        "gather sharded weights before saving: a tensor with no values is what ZeRO-3 leaves."
-        if emptied
-        else "compare checkpoints from the same side of the resize, or ignore these names.",
-    )
+    reshaped = {n: t for n, t in pair.tensors.items() if is_reshaped(t) and n not in pair.resized}
+    changes = {n: f"{list(t.shape_before)} -> {list(t.shape)}" for n, t in reshaped.items()}
+    emptied = any(0 in (*t.shape, *t.shape_before) for t in reshaped.values())
+    if reshaped and not emptied and _is_another_head(reshaped):
+        message = "The head has other outputs, so its values cannot be compared."
+        yield claim("info", reshaped, f"{message}\n{_grouped(changes)}", _NEW_TASK)
+    elif reshaped:
+        yield claim(
+            "warning",
+            reshaped,
+            f"{counted(len(reshaped), 'tensor')} changed shape, so the values cannot be compared.\n"
+            + _grouped(changes),
+            "gather sharded weights before saving: a tensor with no values is what ZeRO-3 leaves."
+            if emptied
+            else "compare checkpoints from the same side of the resize, or ignore these names.",
+        )
+    if pair.resized:
+        yield claim(
+            "info",
+            pair.resized,
+            f"{counted(len(pair.resized), 'tensor')} changed in length, and the rows that both "
+            "sides have were compared.\n"
+            + _grouped({name: _resize(pair, name) for name in pair.resized}),
+            "none needed if the vocabulary was changed on purpose.",
+        )
+
+
+def _is_another_head(reshaped: Mapping[str, TensorFigures]) -> bool:
+    """By name, or as the one layer with other outputs: no later layer's inputs followed suit."""
+    if all(map(is_head, reshaped)):
+        return True
+    is_one_layer = len(reshaped) == 2 and len(set(map(owner_of, reshaped))) == 1
+    is_linear = {len(tensor.shape) for tensor in reshaped.values()} == {1, 2}
+    same_inputs = all(t.shape[1:] == t.shape_before[1:] for t in reshaped.values())
+    return is_one_layer and is_linear and same_inputs
+
+
+def _resize(pair: PairEvidence, name: str) -> str:
+    before, after = pair.tensors[name].shape_before[0], pair.tensors[name].shape[0]
+    lengths, untrained = f"{before:,} -> {after:,} rows", pair.untrained_rows.get(name)
+    if untrained is None:
+        return lengths
+    if len(untrained) == after - before:
+        return f"{lengths}; the new ones were not trained"
+    if untrained:
+        return f"{lengths}; the new ones trained, except {ranges(untrained)}"
+    doubt = "" if name in pair.learning else " or were drawn at random, and the others did not"
+    return f"{lengths}; the new ones trained{doubt}"
 
 
 @DTYPE_CHANGED.judges(PairEvidence)

@@ -1,6 +1,5 @@
 """Rules on two checkpoints between which little has moved."""
 
-from ckpt_callbacks._core.figures import is_reshaped
 from ckpt_callbacks._core.model.roles import is_adapter
 from ckpt_callbacks._core.text import counted, listed
 from ckpt_callbacks._rules.declarations import declared_names
@@ -42,7 +41,7 @@ TINY_UPDATES = Rule(
 
 @FEW_UPDATED.judges(PairEvidence)
 def few_updated(pair: PairEvidence) -> Claims:
-    if len(pair.moved) == len(pair.trainable):
+    if len(pair.moved) == len(pair.trainable) or pair.factors:
         return
     explained = declared_names(pair)
     adapters = {n: t for n, t in pair.trainable.items() if is_adapter(n, t.kind)}
@@ -68,7 +67,7 @@ def few_updated(pair: PairEvidence) -> Claims:
 def tiny_updates(pair: PairEvidence) -> Claims:
     moved = pair.moved
     # A new shape, or NaN that came or went, is a change that no delta measures.
-    if not moved or any(is_reshaped(tensor) or not tensor.max_delta for tensor in moved.values()):
+    if not moved or any(not tensor.max_delta for tensor in moved.values()):
         return
     largest = max(tensor.max_delta or 0.0 for tensor in moved.values())
     if largest >= _TINY_DELTA or not _has_no_better_cause(pair):

@@ -10,6 +10,7 @@ from ckpt_callbacks._core.model.roles import expert_layer
 from ckpt_callbacks._core.text import counted, listed
 from ckpt_callbacks._rules.declarations import expected_update_pair
 from ckpt_callbacks._rules.file_evidence import PairEvidence
+from ckpt_callbacks._rules.files.inside import idle_experts_pair
 from ckpt_callbacks._rules.files.unchanged import decay_only
 from ckpt_callbacks._rules.rule import SPARSE_ROUTING_FIX, Claims, Rule, claim
 
@@ -82,7 +83,7 @@ class Trend:
 def stopped_learning(pair: PairEvidence) -> Claims:
     if not pair.stopped:
         return
-    others = (*decay_only(pair), *expected_update_pair(pair))
+    others = (*decay_only(pair), *expected_update_pair(pair), *idle_experts_pair(pair))
     explained = {name for other in others if other.level != "info" for name in other.names}
     routed = set(map(expert_layer, pair.learning)) - {None}
     by_end: dict[str, list[str]] = defaultdict(list)

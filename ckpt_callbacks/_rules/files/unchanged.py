@@ -4,6 +4,8 @@ from ckpt_callbacks._core.model.roles import is_adapter, zero_partners
 from ckpt_callbacks._core.text import counted, listed
 from ckpt_callbacks._rules.declarations import declared_names
 from ckpt_callbacks._rules.file_evidence import FileEvidence, PairEvidence, zero_adapters
+from ckpt_callbacks._rules.files.inside import idle_experts_pair
+from ckpt_callbacks._rules.files.layout import new_head
 from ckpt_callbacks._rules.rule import Claims, Rule, claim
 
 DYING_AWAY = "\nThe updates had been dying away, as they do when a schedule ends at 0."
@@ -11,7 +13,10 @@ DYING_AWAY = "\nThe updates had been dying away, as they do when a schedule ends
 NOTHING_UPDATED = Rule(
     name="nothing-updated",
     summary="No weight differs between two checkpoints.",
-    level="error; in a run's history, a warning the first time if the updates had been dying away",
+    level=(
+        "error; a warning if the later one has a new head, and in a run's history the first time "
+        "if the updates had been dying away"
+    ),
     meaning=(
         "Either nothing trained between the two saves, or the object that was saved is not the "
         "one that trained. Step counters and running statistics do not count as weights, since "
@@ -70,7 +75,7 @@ def nothing_updated(pair: PairEvidence) -> Claims:
     declared_frozen = pair.expect_frozen and not pair.trainable
     # A base model against the same base with a trained adapter: all the learning is in new names.
     adapted = any(is_adapter(n, t.kind) for n, t in pair.only_after.items())
-    if declared_frozen or adapted:
+    if declared_frozen or adapted or pair.factors or pair.with_new_rows:
         return
     subject = counted(len(pair.weights), "weight tensor")
     if pair.threshold:
@@ -79,8 +84,10 @@ def nothing_updated(pair: PairEvidence) -> Claims:
         message = f"In {subject}, not one value differs between the two checkpoints."
     if others := [name for name, tensor in pair.tensors.items() if tensor.changed]:
         message += f" Only counters and running statistics moved:\n{listed(others, 3)}"
+    if head := new_head(pair):
+        message += f" Files cannot show whether the new head trained:\n{listed(head, 3)}"
     yield claim(
-        "warning" if pair.dying_away else "error",
+        "warning" if pair.dying_away or head else "error",
         pair.trainable,
         message + DYING_AWAY * pair.dying_away,
         "check that these are two different saves of the model that the optimizer updates. If "
@@ -125,6 +132,7 @@ def decay_only(pair: PairEvidence) -> Claims:
     if not pair.decayed or pair.is_dead:
         return
     shrunk, explained = pair.decayed, declared_names(pair)
+    explained |= {name for starved in idle_experts_pair(pair) for name in starved.names}
     # A has no gradient while its B is zero, which is healthy at first and reported after.
     partners = zero_partners(pair.tensors).items()
     waiting = {name for name, partner in partners if pair.tensors[partner].max_abs_before == 0}

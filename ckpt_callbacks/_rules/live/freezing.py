@@ -74,7 +74,7 @@ MISSPELT_FREEZE = Rule(
 FROZEN_STATS_DRIFT = Rule(
     name="frozen-stats-drift",
     summary="A frozen BatchNorm's running statistics still move.",
-    level="info",
+    level="info in a live run, while it can still be put right; warning between two checkpoints",
     meaning=(
         "Running statistics follow train mode, not requires_grad, so a frozen backbone's output "
         "changes as it sees new data."

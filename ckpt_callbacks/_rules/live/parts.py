@@ -1,8 +1,9 @@
 """Rules on what stands idle inside a tensor that learns: experts, slices and rows."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,13 +18,19 @@ from ckpt_callbacks._rules.rule import Claims, Rule, claim, off_option
 
 _REAL_SHARE = 0.25
 _MOST_LINES = 8
+SUCH_A_ROW = "Such a row is zero or just like its neighbours, as an added or reserved token's is."
+TRAIN_THE_ROWS = (
+    "let those rows train. With peft, add trainable_token_indices for them, or put the embedding "
+    "and the head in modules_to_save"
+)
 
 IDLE_EXPERTS = Rule(
     name="idle-experts",
     summary="A quarter or more of a layer's experts have long had no gradient.",
     level=(
         "warning after 5 x patience_steps, after half of that if they have never had one, and "
-        "after twice patience_steps if the run ends. A single expert is not reported"
+        "after twice patience_steps if the run ends. In files, when they stood still or only "
+        "decayed. A single expert is not reported"
     ),
     meaning=(
         "The router sends them no tokens, so the layer is smaller than it looks. Experts may be "
@@ -52,11 +59,15 @@ IDLE_SLICE = Rule(
 UNTRAINED_ROWS = Rule(
     name="untrained-rows",
     summary="Tokens are used whose rows were never trained, and cannot learn.",
-    level="warning within 5 x patience_steps; info for rows of zeros in a model without a head",
+    level=(
+        "warning within 5 x patience_steps; info for rows of zeros in a model without a head. In "
+        "files, a warning if no row that a table gained has trained, and info for untrained rows "
+        "at the end of a frozen table"
+    ),
     meaning=(
         "Added and reserved tokens have rows that are zero or all alike. While those stay frozen, "
         "the model cannot tell the tokens apart, and may never learn to end its turn. Padding, "
-        "and rows that no token uses, do not count."
+        "and rows that no token uses, do not count in a live run. Files do not show which are used."
     ),
     example=(
         "model.resize_token_embeddings(len(tokenizer))\n"
@@ -98,21 +109,35 @@ def expert_layers(run: RunEvidence) -> dict[str, ExpertLayer]:
     }
 
 
+class IdleExperts(NamedTuple):
+    numbers: list[int]
+    of: int
+    names: list[str]
+    what: str
+
+
 @IDLE_EXPERTS.judges(RunEvidence)
 def idle_experts(run: RunEvidence) -> Claims:
-    lines, names = [], []
+    found = {}
     for name, layer in expert_layers(run).items():
         enough = min(max(run.age, run.long_patience // 2), run.long_patience)
         idle = layer.idle_for(2 * run.patience if run.final else enough)
         # With no expert at work, the fault is not in the routing.
-        is_routed = min(layer.idle_steps) < run.patience
-        if is_routed and len(idle) >= max(2, _REAL_SHARE * len(layer.numbers)):
+        if idle and min(layer.idle_steps) < run.patience:
             steps = min(layer.idle_steps[layer.numbers.index(number)] for number in idle)
-            lines.append(
-                f"{printable(name) or 'the model'}: experts {ranges(idle)} of "
-                f"{len(layer.numbers)} have had no gradient since step {max(run.step - steps, 0):,}"
-            )
-            names += [n for n in layer.tensors if (numbered_expert(n) or (0, idle[0]))[1] in idle]
+            names = [n for n in layer.tensors if (numbered_expert(n) or (0, idle[0]))[1] in idle]
+            what = f"have had no gradient since step {max(run.step - steps, 0):,}"
+            found[name] = IdleExperts(idle, len(layer.numbers), names, what)
+    return starved(found)
+
+
+def starved(layers: Mapping[str, IdleExperts]) -> Claims:
+    lines, names = [], []
+    for layer, idle in layers.items():
+        if len(idle.numbers) >= max(2, _REAL_SHARE * idle.of):
+            experts = f"experts {ranges(idle.numbers)} of {idle.of}"
+            lines.append(f"{printable(layer) or 'the model'}: {experts} {idle.what}")
+            names += idle.names
     if lines:
         yield claim(
             "warning",
@@ -185,10 +210,7 @@ def untrained_rows(run: RunEvidence) -> Claims:
         has_head = any(table.readings[RowReading].is_head for table in tables)
         state = "do not learn" if any(table.trainable for table in found) else "frozen"
         subject = f"Rows {ranges(rows)} are" if rows[1:] else f"Row {rows[0]} is"
-        fix = (
-            "let those rows train. With peft, add trainable_token_indices for them, or put the "
-            "embedding and the head in modules_to_save"
-        )
+        fix = TRAIN_THE_ROWS
         if state != "frozen":
             state = state if rows[1:] else "does not learn"
             fix = "look for a mask or a reset that covers them, or for padding_idx"
@@ -196,8 +218,7 @@ def untrained_rows(run: RunEvidence) -> Claims:
             "info" if are_zero and not has_head else "warning",
             names_of(found),
             f"{subject} used, untrained and {state} in {counted(len(found), 'tensor')}:\n"
-            f"{listed(names_of(found))}\nSuch a row is zero or just like its neighbours, as an "
-            "added or reserved token's is.",
+            f"{listed(names_of(found))}\n{SUCH_A_ROW}",
             f"{fix}. If that is intended, pass {off_option(UNTRAINED_ROWS)}.",
         )
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ckpt_callbacks._compat.torch_modules import HiddenHook, hookable
 from ckpt_callbacks._compat.torch_tensors import is_plain
 from ckpt_callbacks._core.dtypes import rounding_step
+from ckpt_callbacks._core.rows import zero_or_alike
 from ckpt_callbacks._core.signals import RowReading, Use
 from ckpt_callbacks._diff.samples import Sample, Values, read
 from ckpt_callbacks._live.model.walk import TensorEntry
@@ -181,8 +182,7 @@ def _untrained(rows: Values, dtype: str, is_the_start: bool) -> NDArray[np.intp]
     """Those at zero, like a neighbour, or at the mean of the others, as one added token is."""
     sizes = np.linalg.norm(rows, axis=1)
     near = np.maximum(_ALIKE * np.median(sizes), rounding_step(dtype) * sizes)
-    is_like_next = np.linalg.norm(np.diff(rows, axis=0), axis=1) < near[1:]
-    found = (sizes < near) | np.append(is_like_next, False) | np.append(False, is_like_next)
+    found = zero_or_alike(rows, near)
     if is_the_start and len(rows) > 1:
         found[-1] |= np.linalg.norm(rows[-1] - rows[:-1].mean(0)) < near[-1]
     # Most of a table may be constant by design, as the slow waves of a position table are.

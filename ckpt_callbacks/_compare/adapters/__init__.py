@@ -1,0 +1,1 @@
+"""A saved LoRA adapter as the change that it makes to its base."""

@@ -67,7 +67,8 @@ def blown_up(pair: PairEvidence) -> Claims:
 
 @REINITIALISED.judges(PairEvidence)
 def reinitialised(pair: PairEvidence) -> Claims:
-    if pair.diverged:
+    is_suspect = any(own.correlation < _RELATED for own in pair.lineages.values())
+    if pair.diverged or not (is_suspect or pair.experts or any(_reset_norms(pair))):
         return
     if unrelated := _whole_model(pair):
         yield claim(
@@ -151,7 +152,8 @@ def _is_at_one(tensor: TensorFigures) -> bool:
 
 
 def _grown(pair: PairEvidence) -> dict[str, float]:
-    if pair.diverged or _whole_model(pair):
+    has_grown = any(own.growth >= _GROWTH for own in pair.lineages.values())
+    if not has_grown or pair.diverged or _whole_model(pair):
         return {}
     return _grown_together(pair) or {
         name: own.growth

@@ -21,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := -m pytest -p tests.workers --numprocesses 2 --dist loadgroup
 
 .PHONY: help install test test-quick demo lint format bench gpu docs pins
-.PHONY: test-oldest test-deepspeed test-libraries corpus
+.PHONY: test-oldest test-deepspeed test-libraries corpus fuzz
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-16s %s\n", $$1, $$2}'
@@ -56,6 +56,11 @@ bench: install ## Run the benchmarks, best on an idle machine
 	$(VENV)/bin/python benchmarks/launch.py
 	$(VENV)/bin/python benchmarks/estimates.py
 	$(VENV)/bin/python -m benchmarks.counts
+	$(VENV)/bin/python -m benchmarks.limits
+
+fuzz: install ## Fuzz the checkpoint readers for an hour, or for ARGS=-max_total_time=SECONDS
+	$(VENV)/bin/python -m pip install --quiet atheris==3.0.0
+	$(VENV)/bin/python -m tests.fuzz $(ARGS)
 
 gpu: ## Test and time the monitor on a GPU, or rehearse on a CPU, and write gpu-report.md
 	@$(GPU_PYTHON) -m tests.gpu

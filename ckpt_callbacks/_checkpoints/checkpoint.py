@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
+from dataclasses import replace
 
 from ckpt_callbacks._checkpoints import layout, limits, models
-from ckpt_callbacks._checkpoints.files import OpenFiles, parse_json, read_text
+from ckpt_callbacks._checkpoints.files import OpenFiles
 from ckpt_callbacks._checkpoints.formats import deepspeed
+from ckpt_callbacks._checkpoints.formats.rank_shards import RANK_SHARD
 from ckpt_callbacks._checkpoints.formats.shards import SHARD
+from ckpt_callbacks._checkpoints.formats.torchscript import is_scripted
 from ckpt_callbacks._checkpoints.layout import Part
 from ckpt_callbacks._checkpoints.models import Choice
-from ckpt_callbacks._checkpoints.steps import is_numbered, step_from_content, step_from_name
+from ckpt_callbacks._checkpoints.steps import is_numbered, step_from_name
 from ckpt_callbacks._checkpoints.tensors import StoredTensor, Unreadable
+from ckpt_callbacks._checkpoints.trainer_state import TRAINER_STATE, trainer_step
 from ckpt_callbacks._core.text import counted, printable
 from ckpt_callbacks._errors import CheckpointError
 from ckpt_callbacks._files import paths
-from ckpt_callbacks._files.faults import FormatError, NotWeightsError, blaming, fault, some
+from ckpt_callbacks._files.faults import NotWeightsError, blaming, fault, some
 from ckpt_callbacks._files.paths import Entry
-
-TRAINER_STATE = "trainer_state.json"
 
 
 class Checkpoint:
@@ -32,7 +33,7 @@ class Checkpoint:
     def __init__(self, path: str, choice: Choice, files: OpenFiles) -> None:
         self.path = path
         self.key, self.other_keys = choice.key, choice.other_keys
-        self.stored_step = choice.step
+        self.stored_step, self.is_export = choice.step, choice.is_export
         self.step = step_from_name(path) if choice.step is None else choice.step
         self.tensors = {n: t for n, t in choice.tensors.items() if isinstance(t, StoredTensor)}
         self.unreadable = {
@@ -95,7 +96,9 @@ def open_checkpoint(
                     f"holds several models; chose {choice.key!r}. "
                     f"Use key= or --key to choose {some(choice.other_keys)}, or '*' for all."
                 )
-            if reader and (shard := SHARD.fullmatch(entry.name)) and int(shard["total"]) > 1:
+            if reader and RANK_SHARD.fullmatch(entry.name):
+                choice.notes.append("is one rank's part; give its folder to read whole tensors.")
+            elif reader and (shard := SHARD.fullmatch(entry.name)) and int(shard["total"]) > 1:
                 total = int(shard["total"])
                 choice.notes.append(f"is one shard of {total}; give its folder to read them all.")
             checkpoint = Checkpoint(path, choice, files)
@@ -107,7 +110,7 @@ def open_checkpoint(
 
 
 def _check_size(checkpoint: Checkpoint, stored_bytes: int, allow_empty: bool) -> None:
-    declared = sum(tensor.numel * tensor.dtype.itemsize for tensor in checkpoint.tensors.values())
+    declared = sum(tensor.bytes_to_read for tensor in checkpoint.tensors.values())
     allowed = limits.MAX_EXPANSION * stored_bytes + limits.EXPANSION_ALLOWANCE_BYTES
     limits.check("the number of bytes that its tensors declare", declared, allowed)
     if checkpoint.unreadable and not checkpoint.tensors:
@@ -127,7 +130,9 @@ def _read(part: Part, key: str | None, files: OpenFiles) -> Choice:
     path = part.entry.path
     with blaming(path):
         if part.read is not None:
-            return models.choose_model(path, part.read(path, files), key)
+            content = part.read(path, files)
+            choice = models.choose_model(path, content, key, files.budget)
+            return replace(choice, is_export=is_scripted(content))
         entries = paths.listing(path)
         choice = _choose_part(path, _parts(path, entries), key, files)
         if choice.step is None and TRAINER_STATE in entries:
@@ -137,9 +142,10 @@ def _read(part: Part, key: str | None, files: OpenFiles) -> Choice:
 
 def _add_trainer_step(path: str, choice: Choice) -> None:
     try:
-        choice.step = step_from_content(parse_json(read_text(path), TRAINER_STATE))
-    except (CheckpointError, FormatError) as error:  # The weights are still good.
-        choice.notes.append(f"its step was not read, because {error}")
+        choice.step = trainer_step(path)
+    except CheckpointError as error:  # The weights are still good.
+        cause = str(error).removeprefix(printable(f"{path}: "))
+        choice.notes.append(f"has a {TRAINER_STATE} that gives no step: {cause}.")
 
 
 def _parts(folder: str, entries: dict[str, Entry]) -> list[Part]:
@@ -198,7 +204,17 @@ def _named_part(parts: list[Part], key: str) -> tuple[list[Part], str | None] | 
 def _first_with_weights(
     parts: list[Part], key: str | None, files: OpenFiles
 ) -> tuple[Part, Choice]:
-    for part in parts[:-1]:
-        with suppress(NotWeightsError):
-            return part, _read(part, key, files)
-    return parts[-1], _read(parts[-1], key, files)
+    """An export is taken only for want of anything else."""
+    export = None
+    for part in parts:
+        try:
+            choice = _read(part, key, files)
+        except NotWeightsError:
+            if part is parts[-1] and export is None:
+                raise
+            continue
+        if not choice.is_export:
+            return part, choice
+        export = export or (part, choice)
+    assert export is not None
+    return export

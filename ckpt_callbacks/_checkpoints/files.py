@@ -1,25 +1,25 @@
 """Bytes by range. Never mmap: a mapped file that is truncated kills the process."""
 
 import io
-import json
 import os
 import sys
 from abc import ABC, abstractmethod
 from contextlib import closing, suppress
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from ckpt_callbacks._checkpoints import limits
+from ckpt_callbacks._checkpoints.json_text import parse_json
 from ckpt_callbacks._checkpoints.links import Link
 from ckpt_callbacks._files import paths
 from ckpt_callbacks._files.faults import TRUNCATED, DeletedError, FormatError, blaming, fault
+from ckpt_callbacks._files.read_ahead import Blocks, Ranges
 
 LFS_POINTER = b"version https://git-lfs"
 LFS_CAUSE = "this is a Git LFS pointer, not the file itself; run `git lfs pull`"
 _CHANGED = "the file changed while it was being read"
 _DELETED = "it was deleted before it could be compared"
-_REMOTE_BLOCK_BYTES = 2**21
+_STREAM_BYTES = 2**16
 _TAIL_BYTES = 2**12
 
 
@@ -28,6 +28,7 @@ class Bytes(ABC):
 
     path: str
     size: int
+    budget: limits.Budget
     # Reading through a gap of this many bytes costs about as much as one more read.
     cheap_gap = sys.maxsize
 
@@ -46,14 +47,14 @@ class Bytes(ABC):
             raise fault(self.path, TRUNCATED)
 
     def stream(self) -> io.BufferedReader:
-        return io.BufferedReader(_Stream(self))
+        return io.BufferedReader(_Stream(self), max(1, min(self.size, _STREAM_BYTES)))
 
 
 class Window(Bytes):
     def __init__(self, whole: Bytes, offset: int, size: int) -> None:
         whole.require(offset, size)
         self.path, self.size, self.cheap_gap = whole.path, size, whole.cheap_gap
-        self._whole, self._offset = whole, offset
+        self._whole, self._offset, self.budget = whole, offset, whole.budget
 
     def read_into(self, offset: int, target: memoryview) -> None:
         self.require(offset, len(target))
@@ -127,30 +128,17 @@ class LocalFile(File):
 
 
 class RemoteFile(File):
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, blocks: Blocks) -> None:
         self._entry = paths.look_up(url)
         self.path, self.size = url, self._entry.size
+        self._request = paths.range_reader(url)
+        self._ranges = Ranges(self._fetch, self.size, blocks)
 
     def read_into(self, offset: int, target: memoryview) -> None:
         if self.closed:
             raise fault(self.path, "the checkpoint has been closed")
         self.require(offset, len(target))
-        if len(target) >= _REMOTE_BLOCK_BYTES:
-            target[:] = self.fetch(offset, offset + len(target))
-            return
-        while target:  # Small tensors share a request with their neighbours.
-            index, skip = divmod(offset, _REMOTE_BLOCK_BYTES)
-            piece = memoryview(_remote_block(self, index))[skip : skip + len(target)]
-            target[: len(piece)] = piece
-            offset, target = offset + len(piece), target[len(piece) :]
-
-    def fetch(self, start: int, stop: int) -> bytes:
-        with paths.remote(self.path) as (filesystem, inner):
-            data: bytes = filesystem.cat_file(inner, start=start, end=stop)
-        if len(data) != stop - start:
-            self.verify_unchanged()
-            raise fault(self.path, "the server does not answer range requests; download the file")
-        return data
+        self._ranges.read_into(offset, target)
 
     def verify_unchanged(self) -> None:
         if paths.look_up(self.path) != self._entry:
@@ -158,18 +146,19 @@ class RemoteFile(File):
 
     def close(self) -> None:
         super().close()
-        _remote_block.cache_clear()
+        self._ranges.release()
 
-
-@lru_cache(maxsize=16)
-def _remote_block(file: RemoteFile, index: int) -> bytes:
-    start = index * _REMOTE_BLOCK_BYTES
-    return file.fetch(start, min(start + _REMOTE_BLOCK_BYTES, file.size))
+    def _fetch(self, start: int, stop: int) -> bytes:
+        data = self._request(start, stop)
+        if len(data) != stop - start:
+            self.verify_unchanged()
+            raise fault(self.path, "the server does not answer range requests; download the file")
+        return data
 
 
 def open_file(path: str) -> File:
-    with blaming(path):
-        return RemoteFile(path) if paths.is_remote(path) else LocalFile(path)
+    """A file by itself. The caller closes it."""
+    return OpenFiles().open(path)
 
 
 class OpenFiles:
@@ -177,10 +166,15 @@ class OpenFiles:
 
     def __init__(self) -> None:
         self._files: dict[str, File] = {}
+        self._blocks = Blocks()
+        self.budget = limits.Budget()
 
     def open(self, path: str) -> File:
         if path not in self._files:
-            self._files[path] = open_file(path)
+            with blaming(path):
+                file = RemoteFile(path, self._blocks) if paths.is_remote(path) else LocalFile(path)
+            self._files[path], file.budget = file, self.budget
+            self.budget.add_file(path, file.size)
         return self._files[path]
 
     @property
@@ -201,36 +195,23 @@ class OpenFiles:
             file.close()
 
 
-def read_text(path: str) -> str:
-    """A small text file, in whichever Unicode encoding an editor left it."""
-    with closing(open_file(path)) as file, blaming(path):
-        limits.check("its size in bytes", file.size, limits.MAX_HEADER_BYTES)
-        data = file.read(0, file.size)
-        if data.startswith(LFS_POINTER):
-            raise FormatError(LFS_CAUSE)
-        return data.decode(json.detect_encoding(data), errors="replace")
+def read_whole(file: Bytes) -> bytes:
+    """A small text file."""
+    limits.check("its size in bytes", file.size, limits.MAX_HEADER_BYTES)
+    data = file.read(0, file.size)
+    if data.startswith(LFS_POINTER):
+        raise FormatError(LFS_CAUSE)
+    return data
 
 
 def read_json(path: str, what: str) -> dict[str, Any]:
     """The object in a small JSON file. ``what`` names it in a ``CheckpointError``."""
-    with blaming(path):
-        return parse_json(read_text(path), what)
-
-
-def parse_json(text: str | bytes, what: str) -> dict[str, Any]:
-    try:
-        content = json.loads(text)
-    except RecursionError:
-        raise limits.over(f"the nesting of {what}", limits.MAX_NESTING) from None
-    except ValueError as error:
-        raise FormatError(f"{what} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise FormatError(f"{what} is not a JSON object")
-    return content
+    with closing(open_file(path)) as file, blaming(path):
+        return parse_json(read_whole(file), what, file.budget)
 
 
 class _Stream(io.RawIOBase):
-    """The file interface that zipfile and the unpickler expect."""
+    """The file interface that a buffered reader expects."""
 
     def __init__(self, source: Bytes) -> None:
         self._source, self._position = source, 0

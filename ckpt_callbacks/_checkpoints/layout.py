@@ -10,11 +10,11 @@ from ckpt_callbacks._checkpoints import limits, naming
 from ckpt_callbacks._checkpoints.files import OpenFiles
 from ckpt_callbacks._checkpoints.formats import deepspeed
 from ckpt_callbacks._checkpoints.formats.detect import has_known_format, read_file
-from ckpt_callbacks._checkpoints.formats.distributed import METADATA, read_distributed
+from ckpt_callbacks._checkpoints.formats.distributed import is_metadata, read_distributed
+from ckpt_callbacks._checkpoints.formats.rank_shards import RANK_SHARD, read_rank_shards
 from ckpt_callbacks._checkpoints.formats.shards import INDEX, SHARD, read_indexed, read_unindexed
 from ckpt_callbacks._checkpoints.steps import is_numbered
 from ckpt_callbacks._files import RECORD_PREFIX, paths
-from ckpt_callbacks._files.faults import fault
 from ckpt_callbacks._files.paths import Entry
 
 Reader = Callable[[str, OpenFiles], Any]
@@ -38,6 +38,13 @@ _TEMPORARY = re.compile(
     r"|\.(safetensors|pt|pth|ckpt|bin)\.(?!step|epoch|iter)(?=\w*[a-z])\w{6,8}$",
     re.I,
 )
+# What a published model holds for other runtimes, and for its tokenizer.
+_FOREIGN_FILE = re.compile(
+    r"\.(h5|msgpack|ot|onnx(_data)?|gguf|tflite|mlmodel|pb|spm|tiktoken|pdf)$|^openvino_"
+    r"|^(spiece|spm|tokenizer|sentencepiece(\.bpe)?)\.model$|^(LICEN[SC]E|NOTICE)$"
+)
+# Beside a main model, these folders hold it again in another form.
+_COPY_FOLDER = re.compile(r"onnx|openvino|coreml|tflite|sharded|.*\.(mlpackage|mlmodelc)", re.I)
 _OTHER_FOLDERS = ("__pycache__", "wandb", "node_modules", "site-packages")
 
 
@@ -55,7 +62,7 @@ def read_single(path: str, files: OpenFiles) -> Any:
 
 def reader_for(name: str) -> Reader:
     """For a file that the user named."""
-    if name == METADATA:
+    if is_metadata(name):
         return read_distributed
     if name.lower().endswith(".json") and "index" in name.lower():
         return read_indexed
@@ -66,9 +73,12 @@ def own_parts(entries: dict[str, Entry]) -> list[Part]:
     """The models in the folder's own files, the best default first."""
     files = {name: entry for name, entry in entries.items() if not entry.is_folder}
     for name, entry in files.items():
-        if name == METADATA or name.endswith(".distcp"):
-            return [Part("distributed", entry, _read_beside)]
+        if is_metadata(name) or name.endswith(".distcp"):
+            return [Part("distributed", entry, read_distributed)]
     found = [part for name, entry in files.items() if (part := _file_part(name, entry))]
+    # Beside other weights, a zip without a step or an epoch is a backup of them.
+    zips = [name for name in files if _is_zip(name) and (not found or is_numbered(name))]
+    found += [Part(name[:-4], files[name], read_single) for name in zips if _sniffed(files[name])]
     found.sort(key=lambda part: (part.read is not read_indexed, _is_torch_file(part)))
     parts: dict[str, Part] = {}
     for part in found:
@@ -93,13 +103,14 @@ def subfolders(entries: dict[str, Entry]) -> list[Entry]:
 
 def all_parts(entries: dict[str, Entry], depth: int = 0) -> list[Part]:
     """The folder's own models, then the subfolders that hold some."""
-    inner = []
-    if depth < limits.MAX_FOLDER_DEPTH:
-        for entry in subfolders(entries):
+    own, inner = own_parts(entries), []
+    has_model = any(map(is_standard, own))
+    for entry in subfolders(entries) if depth < limits.MAX_FOLDER_DEPTH else ():
+        if not (_is_state(entry.name) or (has_model and _COPY_FOLDER.fullmatch(entry.name))):
             with suppress(OSError):
-                if not _is_state(entry.name) and all_parts(paths.listing(entry.path), depth + 1):
+                if all_parts(paths.listing(entry.path), depth + 1):
                     inner.append(Part(entry.name, entry, None))
-    return own_parts(entries) + by_preference(inner)
+    return own + by_preference(inner)
 
 
 def by_preference(parts: list[Part]) -> list[Part]:
@@ -137,10 +148,12 @@ def is_hidden(name: str) -> bool:
 
 
 def _file_part(name: str, entry: Entry) -> Part | None:
-    if is_hidden(name) or _is_state(name):
+    if is_hidden(name) or _is_state(name) or _FOREIGN_FILE.search(name):
         return None
     if match := INDEX.fullmatch(name):
         return Part(match["stem"] + (match["variant"] or ""), entry, read_indexed)
+    if RANK_SHARD.fullmatch(name):
+        return Part("model", entry, read_rank_shards)
     if match := SHARD.fullmatch(name):
         stem = _WEIGHTS_SUFFIX.sub("", match["stem"] + match["suffix"])
         return Part(stem, entry, read_unindexed) if _WEIGHTS_SUFFIX.search(name) else None
@@ -163,6 +176,10 @@ def _is_state(name: str) -> bool:
     )
 
 
+def _is_zip(name: str) -> bool:
+    return name.lower().endswith(".zip") and not (is_hidden(name) or _is_state(name))
+
+
 def _is_torch_file(part: Part) -> bool:
     return ".safetensors" not in part.entry.name
 
@@ -170,11 +187,3 @@ def _is_torch_file(part: Part) -> bool:
 @lru_cache(maxsize=4096)
 def _sniffed(entry: Entry) -> bool:
     return has_known_format(entry.path)
-
-
-def _read_beside(path: str, files: OpenFiles) -> Any:
-    folder = paths.parent(path)
-    if METADATA not in paths.listing(folder):
-        cause = f"{METADATA} is missing: the checkpoint is incomplete or still being written"
-        raise fault(folder, cause)
-    return read_distributed(paths.join(folder, METADATA), files)

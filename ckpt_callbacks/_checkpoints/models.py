@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ckpt_callbacks._checkpoints import naming
+from ckpt_callbacks._checkpoints import limits, naming
 from ckpt_callbacks._checkpoints.steps import step_from_content
 from ckpt_callbacks._checkpoints.tensors import StoredTensor
 from ckpt_callbacks._checkpoints.tree import Branch, Leaf, is_optimizer, tensor_tree
@@ -28,6 +28,7 @@ class Choice:
     other_keys: list[str] = field(default_factory=list)
     step: int | None = None
     notes: list[str] = field(default_factory=list)
+    is_export: bool = False  # TorchScript
 
 
 class UnknownKeyError(CheckpointError):
@@ -41,8 +42,10 @@ def unknown_key(path: str, key: str, keys: list[str]) -> UnknownKeyError:
     return UnknownKeyError(str(fault(path, f"nothing under the key {key!r}; {offer}")), tuple(keys))
 
 
-def choose_model(path: str, content: Any, key: str | None) -> Choice:
-    tree = tensor_tree(content)
+def choose_model(
+    path: str, content: Any, key: str | None, budget: limits.Budget | None = None
+) -> Choice:
+    tree = tensor_tree(content, budget)
     models = _models(tree)
     step = step_from_content(content)
     if not models and (key is None or not tree.children):

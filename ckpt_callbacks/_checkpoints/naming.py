@@ -1,6 +1,7 @@
 """What the name of a key, file or folder says about its content."""
 
 import re
+from functools import lru_cache
 
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
@@ -27,6 +28,7 @@ def words(name: str) -> list[str]:
     return [word.lower() for word in _WORDS.findall(name)]
 
 
+@lru_cache(maxsize=1024)  # Asked again for every container further in.
 def is_training_state(name: str) -> bool:
     """Optimizers, schedulers, random states and settings."""
     return _TRAINING_STATE.search(" ".join(words(name))) is not None

@@ -20,6 +20,7 @@ Raw = NDArray[Any]  # Values as opaque items of the right width: numpy lacks bfl
 
 _RAW_DTYPES = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128}
 _SCRATCH_BYTES = 2**22
+WORK_PER_TENSOR = 30  # What building one takes from the budget.
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class StoredTensor(ABC):
         self.numel = math.prod(self.shape)
         if max((self.numel, *self.shape)) > limits.MAX_TENSOR_VALUES:
             raise limits.over("the number of values in a tensor", limits.MAX_TENSOR_VALUES)
+
+    @property
+    def bytes_to_read(self) -> int:
+        return self.numel * self.dtype.itemsize
 
     def read(self, start: int, stop: int, out: Tensor | None = None) -> Tensor:
         """Values ``[start, stop)`` in row-major order, as a 1-D tensor. Thread-safe.
@@ -85,6 +90,20 @@ class StridedTensor(StoredTensor):
         self._strides = tuple(step * dtype.itemsize for step in steps)
         if self.numel:
             source.require(offset, _span(self.shape, self._strides, dtype.itemsize))
+
+    @property
+    def bytes_to_read(self) -> int:
+        """With the gaps of a view. One that overlaps itself passes over them again and again."""
+        own = span = self.dtype.itemsize
+        if self._contiguous or not self.numel:
+            return self.numel * own
+        passes = 1
+        for step, size in sorted(zip(self._strides, self.shape, strict=True)):
+            if 0 < step < span and span + (size - 1) * step > _SCRATCH_BYTES:
+                passes *= size
+            else:
+                span += (size - 1) * step
+        return max(self.numel * own, passes * span)
 
     def fill(self, start: int, target: Raw) -> None:
         if self._contiguous:

@@ -7,18 +7,36 @@ allocate gigabytes, hash a nested tuple for years, or overflow the C stack.
 import io
 import pickletools
 import struct
+import sys
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ckpt_callbacks._checkpoints import limits
+from ckpt_callbacks._checkpoints.files import Bytes
 from ckpt_callbacks._files.faults import TRUNCATED, FormatError
 
 # A longer string is no name: it is an array or a vocabulary, and is skipped unread.
 _LONGEST_STRING = 2**16
-_OPERATIONS_PER_CHECK = 10_000
-_OPCODES = {opcode.name: opcode for opcode in pickletools.opcodes}
+_CODES = {opcode.name: opcode.code.encode("latin-1") for opcode in pickletools.opcodes}
+_WORK_PER_CHECK = 10_000
+# The units of the budget that an operation takes, where that is more than one.
+_WORK = {
+    name: work
+    for work, names in {
+        2: "MARK POP POP_MARK TUPLE1 BUILD BINFLOAT BININT",
+        3: "EMPTY_LIST EMPTY_SET EMPTY_DICT TUPLE TUPLE2 TUPLE3 LIST FROZENSET LONG1 LONG4 "
+        "APPEND APPENDS ADDITEMS SHORT_BINUNICODE BINUNICODE BINUNICODE8 SHORT_BINSTRING "
+        "BINSTRING SHORT_BINBYTES BINBYTES BINBYTES8 BYTEARRAY8",
+        4: "PUT GET INT LONG FLOAT STRING UNICODE PERSID",
+        8: "DICT SETITEM SETITEMS EXT1 EXT2 EXT4 REDUCE NEWOBJ NEWOBJ_EX OBJ STACK_GLOBAL",
+        12: "GLOBAL BINPERSID",
+        20: "INST",
+    }.items()
+    for name in names.split()
+}
+_DAMAGED = "the file's pickle is damaged"
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,47 +59,58 @@ class Instance:
 
 
 class Unpickler:
-    """Subclasses give meaning to ``call`` and ``persistent``."""
+    """Subclasses give meaning to ``call``, ``build`` and ``persistent``."""
 
-    def __init__(self, stream: io.BufferedReader) -> None:
-        self._stream = stream
+    def __init__(self, source: Bytes) -> None:
+        self._source, self._stream, self.budget = source, source.stream(), source.budget
         self._stack: list[Any] = []
         self._marks: list[int] = []
-        self._memo: dict[int, Any] = {}
-        self._kept_bytes = 0
+        self._memo: list[Any] = []
 
     def call(self, maker: Any, arguments: Any) -> Any:
-        return Instance(maker, arguments)
+        instance = Instance(maker, arguments)
+        if type(arguments) is tuple and len(arguments) == 1 and type(arguments[0]) is list:
+            # Python 2 gave an OrderedDict, or a subclass of any name, its items as pairs.
+            pairs = arguments[0]
+            self.budget.spend(4 * len(pairs))
+            if all(map(_is_item, pairs)):
+                instance.items = {_cheap_to_hash(key): value for key, value in pairs}
+        return instance
+
+    def build(self, state: Any, target: Any) -> None:
+        if isinstance(target, Instance):
+            target.state = state
 
     def persistent(self, identity: Any) -> Any:
         return None
 
-    def load(self, most_operations: int | None = None) -> Any:
+    @property
+    def position(self) -> int:
+        return self._stream.tell()
+
+    def load(self) -> Any:
         """The next pickle in the stream."""
-        most_operations = most_operations or limits.MAX_PICKLE_OPERATIONS
-        actions = {
-            _OPCODES[name].code.encode("latin-1"): do for name, do in self._actions().items()
-        }
-        read = self._stream.read
+        actions = {_CODES[name]: (do, _WORK.get(name, 1)) for name, do in self._actions().items()}
+        read, work = self._stream.read, 0
         try:
-            for _ in range(0, most_operations, _OPERATIONS_PER_CHECK):
-                for _ in range(_OPERATIONS_PER_CHECK):
-                    code = read(1)
-                    if code in actions:
-                        actions[code]()
-                    elif code == b".":
-                        return self._stack.pop()
-                    else:
-                        raise FormatError("the file's pickle is damaged" if code else TRUNCATED)
-                if len(self._stack) + len(self._marks) > limits.MAX_PICKLE_STACK:
-                    raise limits.over("the depth of the pickle's stack", limits.MAX_PICKLE_STACK)
+            while (code := read(1)) in actions:
+                action, units = actions[code]
+                action()
+                work += units
+                if work > _WORK_PER_CHECK:
+                    self.budget.spend(work)
+                    work = 0
         finally:
             self._memo.clear()
-        raise limits.over("the number of pickle operations", most_operations)
+        if code != b".":
+            raise FormatError(_DAMAGED if code else TRUNCATED)
+        self.budget.spend(work)
+        return self._stack.pop()
 
     def _actions(self) -> dict[str, Callable[[], object]]:
         stack, memo, marked = self._stack, self._memo, self._marked
         push, pop, number, line, top = stack.append, stack.pop, self._number, self._line, self._top
+        put = self._put
         return {
             "PROTO": lambda: number(1),
             "FRAME": lambda: number(8),
@@ -89,10 +118,10 @@ class Unpickler:
             "POP": lambda: marked() if self._marks[-1:] == [len(stack)] else pop(),
             "POP_MARK": marked,
             "DUP": lambda: push(stack[-1]),
-            "MEMOIZE": lambda: memo.__setitem__(len(memo), stack[-1]),
-            "BINPUT": lambda: memo.__setitem__(number(1), stack[-1]),
-            "LONG_BINPUT": lambda: memo.__setitem__(number(4), stack[-1]),
-            "PUT": lambda: memo.__setitem__(int(line()) % 2**32, stack[-1]),
+            "MEMOIZE": lambda: memo.append(stack[-1]),
+            "BINPUT": lambda: put(number(1)),
+            "LONG_BINPUT": lambda: put(number(4)),
+            "PUT": lambda: put(int(line())),
             "BINGET": lambda: push(memo[number(1)]),
             "LONG_BINGET": lambda: push(memo[number(4)]),
             "GET": lambda: push(memo[int(line())]),
@@ -125,7 +154,7 @@ class Unpickler:
             "APPEND": lambda: self._extend(top(1)),
             **dict.fromkeys(("APPENDS", "ADDITEMS"), lambda: self._extend(marked())),
             "EMPTY_DICT": lambda: push({}),
-            "DICT": lambda: push(_as_dict(marked())),
+            "DICT": lambda: push(self._as_dict(marked())),
             "SETITEM": lambda: self._update(top(2)),
             "SETITEMS": lambda: self._update(marked()),
             "GLOBAL": lambda: push(Global(line(), line())),
@@ -137,7 +166,7 @@ class Unpickler:
             "NEWOBJ_EX": lambda: push(self.call(*top(3)[:2])),
             "INST": lambda: push(Instance(Global(line(), line()), marked())),
             "OBJ": lambda: push(Instance(None, marked())),
-            "BUILD": lambda: self._build(pop()),
+            "BUILD": lambda: self.build(pop(), stack[-1]),
             "BINPERSID": lambda: push(self.persistent(pop())),
         }
 
@@ -148,29 +177,44 @@ class Unpickler:
         return data
 
     def _number(self, width: int) -> int:
-        return int.from_bytes(self._exactly(width), "little")
+        # One that is cut short is the last thing read, and load() then finds no end.
+        return int.from_bytes(self._stream.read(width), "little")
+
+    def _put(self, index: int) -> None:
+        if (gap := index - len(self._memo)) < 0:
+            self._memo[index] = self._stack[-1]
+            return
+        if gap:
+            self.budget.spend(gap)
+            self._memo += [None] * gap
+        self._memo.append(self._stack[-1])
 
     def _counted(self, width: int) -> bytes:
         count = self._number(width)
         if count > _LONGEST_STRING:
+            self._source.require(self.position, count)
             self._stream.seek(count, io.SEEK_CUR)
+            self.budget.spend(count // limits.BYTES_PER_UNIT)  # It may have to be inflated.
             return b""
-        return self._kept(self._exactly(count))
+        if count > 31:
+            self.budget.spend(count // 32)
+        return self._exactly(count)
 
     def _text(self, width: int) -> str:
-        return self._counted(width).decode(errors="backslashreplace")
+        data = self._counted(width)
+        return data.decode() if data.isascii() else self._wide_text(data)
+
+    def _wide_text(self, data: bytes) -> str:
+        text = data.decode(errors="backslashreplace")
+        self.budget.spend((sys.getsizeof(text) - len(data)) // 32)
+        return text
 
     def _line(self) -> str:
         data = self._stream.readline(_LONGEST_STRING)
         if not data.endswith(b"\n"):
             raise FormatError(TRUNCATED)
-        return self._kept(data)[:-1].decode(errors="backslashreplace")
-
-    def _kept(self, data: bytes) -> bytes:
-        self._kept_bytes += len(data)
-        if self._kept_bytes > limits.MAX_HEADER_BYTES:
-            raise limits.over("the size of the pickle's text in bytes", limits.MAX_HEADER_BYTES)
-        return data
+        self.budget.spend(len(data) // 2)
+        return data[:-1].decode(errors="backslashreplace")
 
     def _top(self, count: int) -> tuple[Any, ...]:
         return self._take(len(self._stack) - count)
@@ -180,7 +224,7 @@ class Unpickler:
 
     def _take(self, start: int) -> tuple[Any, ...]:
         if start < 0:
-            raise FormatError("the file's pickle is damaged")
+            raise FormatError(_DAMAGED)
         values = tuple(self._stack[start:])
         del self._stack[start:]
         return values
@@ -191,11 +235,11 @@ class Unpickler:
 
     def _update(self, pairs: tuple[Any, ...]) -> None:
         target = self._stack[-1]
-        (target.items if isinstance(target, Instance) else target).update(_as_dict(pairs))
+        (target.items if isinstance(target, Instance) else target).update(self._as_dict(pairs))
 
-    def _build(self, state: Any) -> None:
-        if isinstance(target := self._stack[-1], Instance):
-            target.state = state
+    def _as_dict(self, pairs: tuple[Any, ...]) -> dict[Any, Any]:
+        self.budget.spend(len(pairs))
+        return dict(zip(map(_cheap_to_hash, pairs[::2]), pairs[1::2], strict=True))
 
 
 def attributes(value: Any) -> Mapping[Any, Any]:
@@ -213,14 +257,14 @@ def mapping(value: Any) -> dict[Any, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _as_dict(pairs: tuple[Any, ...]) -> dict[Any, Any]:
-    return dict(zip(map(_cheap_to_hash, pairs[::2]), pairs[1::2], strict=True))
+def _is_item(pair: Any) -> bool:
+    return type(pair) in (list, tuple) and len(pair) == 2 and type(pair[0]) in (str, int)
 
 
 def _cheap_to_hash(key: Any) -> Any:
-    if isinstance(key, str | Instance) or (isinstance(key, int) and abs(key) < 2**32):
+    if type(key) in (str, Instance) or (isinstance(key, int) and abs(key) < 2**32):
         return key
-    return Instance(None, (key,))
+    return object()
 
 
 def _string(value: Any) -> str:

@@ -3,7 +3,7 @@
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -61,11 +61,18 @@ def parent(path: str) -> str:
 
 @contextmanager
 def remote(url: str) -> Iterator[tuple[Any, str]]:
-    """The URL's filesystem and its path there. Every backend has exceptions of its own."""
+    """The URL's filesystem and its path there."""
     from fsspec.core import url_to_fs
 
-    try:
+    with _reaching(url):
         yield url_to_fs(url)
+
+
+@contextmanager
+def _reaching(url: str) -> Iterator[None]:
+    """Every backend has exceptions of its own."""
+    try:
+        yield
     except ImportError as error:
         protocol = url.partition(":")[0]
         raise fault(url, f"the fsspec backend for {protocol}:// is missing. {error}") from error
@@ -125,6 +132,26 @@ def read_bytes(path: str) -> bytes:
         return Path(path).read_bytes()
     with remote(path) as (filesystem, inner):
         return bytes(filesystem.cat_file(inner))
+
+
+def range_reader(url: str) -> Callable[[int, int], bytes]:
+    """A thread-safe function that fetches the bytes from a start to a stop, and no others."""
+    from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
+
+    with remote(url) as (filesystem, inner):
+        has_own_ranges = type(filesystem).cat_file is not AbstractFileSystem.cat_file
+
+    def fetch(start: int, stop: int) -> bytes:
+        with _reaching(url):
+            if has_own_ranges:
+                return bytes(filesystem.cat_file(inner, start=start, end=stop))
+            with filesystem.open(inner, "rb") as file:
+                if isinstance(file, AbstractBufferedFile):  # Its read() would add megabytes.
+                    return bytes(file.cache.fetcher(start, stop))
+                file.seek(start)
+                return bytes(file.read(stop - start))
+
+    return fetch
 
 
 def make_folder(path: str) -> None:

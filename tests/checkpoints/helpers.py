@@ -1,4 +1,8 @@
+import collections
+import inspect
+import io
 import json
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -43,11 +47,73 @@ def repack(path, replacements=None, compression=zipfile.ZIP_STORED):
             archive.writestr(name, (replacements or {}).get(name.split("/")[-1], data))
 
 
-def save_distributed(content, path):
+def distributed_layouts():
+    """The arguments of ``dcp.save`` for a path, in each layout that this torch can write."""
     import torch.distributed.checkpoint as dcp
 
+    layouts = {"plain": lambda path: {"checkpoint_id": path}}
+    if "use_collectives" in inspect.signature(dcp.save).parameters:  # the newest of them
+        form = dcp.filesystem.SerializationFormat.SAFETENSORS
+        layouts |= {
+            "no collectives": lambda path: {"checkpoint_id": path, "use_collectives": False},
+            "safetensors": lambda path: {
+                "storage_writer": dcp.FileSystemWriter(path, serialization_format=form)
+            },
+            "hub shards": lambda path: {
+                "storage_writer": dcp.HuggingFaceStorageWriter(str(path), save_distributed=True)
+            },
+            "hub consolidated": lambda path: {
+                "storage_writer": dcp.HuggingFaceStorageWriter(
+                    str(path), save_distributed=True, enable_consolidation=True
+                )
+            },
+        }
+    return layouts
+
+
+def save_distributed(content, path, layout="plain"):
+    import torch.distributed.checkpoint as dcp
+
+    if layout not in distributed_layouts():
+        pytest.skip("needs a newer torch")
     with pytest.warns(UserWarning, match="torch.distributed"):
-        dcp.save(content, checkpoint_id=path)
+        dcp.save(content, **distributed_layouts()[layout](path))
+
+
+def save_agent(policy, path, step=None, compression=zipfile.ZIP_STORED):
+    """The zip that Stable-Baselines3 writes."""
+    optimizer = {"state": {0: {"exp_avg": torch.ones(99)}}, "param_groups": [{"params": [0]}]}
+    parts = {
+        "pytorch_variables": {"log_ent_coef": torch.zeros(1)},
+        "policy": policy,
+        "policy.optimizer": optimizer,
+    }
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(path, "w", compression) as archive:
+        archive.writestr("data", json.dumps({"num_timesteps": step}))
+        for name, part in parts.items():
+            torch.save(part, buffer := io.BytesIO())
+            archive.writestr(f"{name}.pth", buffer.getvalue())
+        archive.writestr("system_info.txt", "- OS: Linux")
+    return path
+
+
+def save_scripted(module, path, export=torch.jit.script):
+    """Returns the state dict that torch reads back."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # TorchScript is deprecated.
+        export(module).save(str(path))
+        return torch.jit.load(path).state_dict()
+
+
+class AsPython2:
+    """Pickles a mapping as Python 2 did an OrderedDict: pairs, then its attributes."""
+
+    def __init__(self, items, kind=collections.OrderedDict, **attributes):
+        self.reduced = kind, ([list(pair) for pair in items.items()],), attributes or None
+
+    def __reduce__(self):
+        return self.reduced
 
 
 def save_sharded(state, folder):

@@ -14,15 +14,15 @@ from ckpt_callbacks._checkpoints import open_checkpoint
 from tests.checkpoints.helpers import (
     SAVERS,
     assert_same,
-    load,
     refusal,
     repack,
     save,
-    save_distributed,
     save_sharded,
     values,
     weights,
 )
+from tests.fuzz import targets
+from tests.fuzz.mutations import mutated
 
 every_format = pytest.mark.parametrize("saver", SAVERS.values(), ids=SAVERS)
 
@@ -125,15 +125,6 @@ def test_an_index_and_a_trainer_state_in_any_unicode_encoding(encoding):
         assert checkpoint.step == 60
 
 
-def test_a_damaged_trainer_state_costs_only_the_step():
-    save(weights(), "save/model.safetensors")
-    Path("save/trainer_state.json").write_text('{"global_step": 60,}')
-    with open_checkpoint("save") as checkpoint:
-        assert_same(values(checkpoint), weights())
-        assert checkpoint.step is None
-        assert "trainer_state.json is not valid JSON" in checkpoint.notes[0]
-
-
 def test_an_index_must_match_its_shards():
     index = save_sharded(weights(), "save")
     index.write_text(index.read_text().replace("fc.bias", "fc.other"))
@@ -142,47 +133,10 @@ def test_an_index_must_match_its_shards():
     assert "index.json: the shard index is not valid JSON" in refusal("save")
 
 
-def mutated(data, rng):
-    data = bytearray(data)
-    for _ in range(rng.choice([1, 1, 2, 8])):
-        at, other, count = rng.randrange(len(data)), rng.randrange(len(data)), rng.randint(1, 8)
-        data[at : at + count] = rng.choice(
-            [
-                bytes([data[at] ^ 1 << rng.randrange(8)]) + data[at + 1 : at + count],
-                rng.randbytes(count),
-                b"\xff" * count,
-                data[other : other + count],
-                data[at : at + count] * 2,
-                data[at : at + 1],
-            ]
-        )
-    return bytes(data)
-
-
-@pytest.mark.parametrize("target", [*SAVERS, "pickle", "index", "metadata", "chunks"])
-def test_only_checkpoint_errors_escape_from_mutated_files(target):
-    nested = {"model": {**weights(), "view": torch.ones(3, 4).T}, "step": 3}
-    path = victim = Path("save")
-    if target == "index":
-        victim = save_sharded(weights(), path)
-    elif target in ("metadata", "chunks"):
-        save_distributed(nested, path)
-        victim = path / (".metadata" if target == "metadata" else "__0_0.distcp")
-    else:
-        SAVERS.get(target, torch.save)(weights() if target == "safetensors" else nested, path)
-    original = victim.read_bytes()
-    if target == "pickle":
-        with zipfile.ZipFile(path) as archive:
-            original = archive.read("save/data.pkl")
-
-    rng, messages = random.Random(target), []
-    rounds = int(os.environ.get("FUZZ_ROUNDS", 300))
-    for _ in range(rounds):
-        data = mutated(original, rng)
-        repack(path, {"data.pkl": data}) if target == "pickle" else victim.write_bytes(data)
-        try:
-            load(path)
-        except CheckpointError as error:
-            messages.append(str(error))
-    assert 0 < len(messages) < rounds
-    assert all(message.startswith("save") and message.isprintable() for message in messages)
+def test_only_checkpoint_errors_escape_from_mutated_files():
+    """A taste of `make fuzz`."""
+    for name, target in targets.build(".").items():
+        assert target.read(target.original) == (name != "script constants"), name
+        rng = random.Random(name)
+        for _ in range(80):
+            target.read(mutated(target.original, rng))

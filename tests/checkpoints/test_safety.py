@@ -85,13 +85,10 @@ def test_a_module_that_the_file_names_is_not_imported(monkeypatch):
     assert not Path("marker").exists()
 
 
-def test_plain_pickles_and_torchscript_are_refused():
+def test_plain_pickles_are_refused():
     Path("a.pkl").write_bytes(pickle.dumps(Marker()))
     assert "plain pickle" in refusal("a.pkl")
     assert not Path("marker").exists()
-    with zipfile.ZipFile(save(weights(), "a.pt"), "a") as archive:
-        archive.writestr("archive/constants.pkl", pickle.dumps(()))
-    assert "TorchScript" in refusal("a.pt")
 
 
 @pytest.mark.parametrize("protocol", [2, 5])
@@ -118,13 +115,13 @@ def test_any_object_may_sit_beside_the_weights(protocol):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        pytest.param(b"Nr\xff\xff\xff\xff.", "no tensors", id="huge memo index"),
+        pytest.param(b"Nr\xff\xff\xff\xff.", "over the limit", id="huge memo index"),
         pytest.param(b"\x96" + struct.pack("<Q", 2**40) + b".", "truncated", id="huge bytearray"),
         pytest.param(b"})" + b"2\x86" * 100 + b"Ns.", "no tensors", id="key that doubles"),
         pytest.param(b")" + b"2\x86" * 100 + b".", "no tensors", id="value that doubles"),
         pytest.param(b"})" + b"\x85" * 200_000 + b"Ns.", "no tensors", id="deep key"),
         pytest.param(b")" + b"\x85" * 200_000 + b".", "depth of nesting", id="deep value"),
-        pytest.param(b"(" * 2_000_000, "pickle's stack", id="endless marks"),
+        pytest.param(b"(" * 2_000_000, "over the limit", id="endless marks"),
         pytest.param(b"cbuiltins\nbytearray\nJ\xff\xff\xff\x7f\x85R.", "no tensors", id="call"),
     ],
 )
@@ -149,11 +146,8 @@ def test_a_tiny_file_cannot_declare_endless_values():
 @pytest.mark.parametrize(
     ("limit", "value", "name"),
     [
-        ("MAX_PICKLE_OPERATIONS", 10_000, "a.pt"),
-        ("MAX_ITEMS", 100, "a.pt"),
         ("MAX_TENSORS", 100, "a.pt"),
         ("MAX_TENSORS", 100, "a.safetensors"),
-        ("MAX_HEADER_BYTES", 1000, "a.pt"),
         ("MAX_HEADER_BYTES", 1000, "a.safetensors"),
     ],
 )

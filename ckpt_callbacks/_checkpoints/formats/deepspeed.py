@@ -8,13 +8,20 @@ pipeline saves one file for each layer.
 import math
 import re
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
-from ckpt_callbacks._checkpoints.files import OpenFiles, read_text
+from ckpt_callbacks._checkpoints.files import OpenFiles, open_file, read_whole
 from ckpt_callbacks._checkpoints.formats.detect import read_file
 from ckpt_callbacks._checkpoints.formats.shards import open_listed
 from ckpt_callbacks._checkpoints.formats.torch_file import as_shape
-from ckpt_callbacks._checkpoints.tensors import Raw, Shape, StoredTensor, whole_numbers
+from ckpt_callbacks._checkpoints.tensors import (
+    WORK_PER_TENSOR,
+    Raw,
+    Shape,
+    StoredTensor,
+    whole_numbers,
+)
 from ckpt_callbacks._checkpoints.unpickle import mapping
 from ckpt_callbacks._files import paths
 from ckpt_callbacks._files.faults import FormatError, blaming, fault
@@ -26,7 +33,8 @@ _LAYER = re.compile(r"layer_(?P<layer>\d+)-(?P<slice>model(_\d+)?)-model_states\
 
 def latest_tag(path: str) -> str:
     """The subfolder that DeepSpeed's ``latest`` file names."""
-    return read_text(path).strip()
+    with closing(open_file(path)) as file, blaming(path):
+        return read_whole(file).decode("utf-8-sig", "backslashreplace").strip()
 
 
 def is_partitioned(name: str) -> bool:
@@ -74,8 +82,10 @@ def _read_zero_3(path: str, part: str, siblings: list[str], files: OpenFiles) ->
     # Buffers are whole here, and every parameter is an empty placeholder.
     weights = dict(mapping(model["module"]))
     groups = [state["fp32_flat_groups"] for state in states]
+    work = WORK_PER_TENSOR + sum(map(len, groups)) // 8
     offset = 0
     for shapes in model["param_shapes"]:
+        files.budget.spend(work * len(mapping(shapes)))
         for name, size in mapping(shapes).items():
             weights[name] = tensor = _Partitioned(path, as_shape(size), groups, offset)
             offset += tensor.share

@@ -5,9 +5,11 @@ from contextlib import closing, suppress
 from typing import Any
 
 from ckpt_callbacks._checkpoints.files import LFS_CAUSE, LFS_POINTER, Bytes, open_file
-from ckpt_callbacks._checkpoints.formats.archive import ZIP_MAGIC
+from ckpt_callbacks._checkpoints.formats import bundle
+from ckpt_callbacks._checkpoints.formats.archive import ZIP_MAGIC, Archive
 from ckpt_callbacks._checkpoints.formats.safetensors_file import read_safetensors
-from ckpt_callbacks._checkpoints.formats.torch_file import LEGACY_MAGIC, read_legacy, read_zip
+from ckpt_callbacks._checkpoints.formats.torch_file import LEGACY_MAGIC, read_legacy, root_of
+from ckpt_callbacks._checkpoints.formats.torchscript import read_torch_zip
 from ckpt_callbacks._errors import CheckpointError
 from ckpt_callbacks._files.faults import TRUNCATED, NotWeightsError, blaming, fault
 
@@ -26,7 +28,7 @@ _MISTAKES = {
 def read_file(file: Bytes) -> Any:
     """The file's content as plain data, with a StoredTensor or Unreadable for each tensor."""
     with blaming(file.path):
-        head = file.read(0, min(file.size, _HEAD_BYTES))
+        head = _head(file)
         if reader := _reader(head):
             return reader(file)
     if not head:
@@ -44,8 +46,31 @@ def read_file(file: Bytes) -> Any:
 
 def has_known_format(path: str) -> bool:
     with suppress(CheckpointError), closing(open_file(path)) as file, blaming(path):
-        return _reader(file.read(0, min(file.size, _HEAD_BYTES))) is not None
+        reader = _reader(_head(file))
+        if reader is _read_zip and path.lower().endswith(".zip"):
+            return bundle.is_a_save(file)
+        return reader is not None
     return False
+
+
+def _head(file: Bytes) -> bytes:
+    return file.read(0, min(file.size, _HEAD_BYTES))
+
+
+def _read_zip(file: Bytes) -> Any:
+    archive = Archive(file)
+    if (root := root_of(archive)) is not None:
+        return read_torch_zip(archive, root)
+    return bundle.read_bundle(archive, _read_member)
+
+
+def _read_member(member: Bytes) -> Any:
+    """None for what is no checkpoint. A zip of zips goes no deeper."""
+    reader = _reader(_head(member))
+    if reader is not _read_zip:
+        return reader(member) if reader else None
+    archive = Archive(member)
+    return None if (root := root_of(archive)) is None else read_torch_zip(archive, root)
 
 
 def _reader(head: bytes) -> Callable[[Bytes], Any] | None:
@@ -53,7 +78,7 @@ def _reader(head: bytes) -> Callable[[Bytes], Any] | None:
     if head[8:9] == b"{" and (0 in head[:8] or not head[:8].isascii()):
         return read_safetensors
     if head.startswith(ZIP_MAGIC):
-        return read_zip
+        return _read_zip
     if head.startswith(b"\x80") and LEGACY_MAGIC in head:
         return read_legacy
     return None

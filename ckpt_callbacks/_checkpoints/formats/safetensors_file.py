@@ -3,24 +3,36 @@
 Parsed here because the library maps the file, and reads a range only a whole row at a time.
 """
 
+import re
 from typing import Any
 
 from ckpt_callbacks._checkpoints import limits
 from ckpt_callbacks._checkpoints.dtypes import DTYPES
-from ckpt_callbacks._checkpoints.files import Bytes, parse_json
-from ckpt_callbacks._checkpoints.tensors import StridedTensor, Unreadable, whole_numbers
+from ckpt_callbacks._checkpoints.files import Bytes
+from ckpt_callbacks._checkpoints.json_text import json_work, parse_json
+from ckpt_callbacks._checkpoints.tensors import (
+    WORK_PER_TENSOR,
+    StridedTensor,
+    Unreadable,
+    whole_numbers,
+)
 from ckpt_callbacks._files.faults import TRUNCATED, FormatError
+
+# A tensor's entry in the header, with its three fields in any order. The group is its start.
+_ENTRY = re.compile(
+    rb'\{(?:[\s,]*"(?:dtype"[\s:]*"\w+"|shape"[\s:]*\[[\d\s,]*\]'
+    rb'|data_offsets"[\s:]*\[\s*(\d{1,19})\s*,[\d\s]*\])){3}\s*\}'
+)
 
 
 def read_safetensors(file: Bytes) -> dict[str, Any]:
     """The tensors by name, and the header's metadata under ``__metadata__``."""
     length = int.from_bytes(file.read(0, 8), "little")
     limits.check("the size of the header in bytes", length, limits.MAX_HEADER_BYTES)
-    header = parse_json(file.read(8, length), "the safetensors header")
+    header = _header(file, length)
     content: dict[str, Any] = {}
     if metadata := header.pop("__metadata__", None):
         content["__metadata__"] = metadata
-    limits.check("the number of tensors", len(header), limits.MAX_TENSORS)
 
     position = data_start = 8 + length
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
@@ -39,3 +51,14 @@ def read_safetensors(file: Bytes) -> dict[str, Any]:
     if position < file.size:
         raise FormatError("the file is damaged: there are bytes after the last tensor")
     return content
+
+
+def _header(file: Bytes, length: int) -> dict[str, Any]:
+    text = file.read(8, length)
+    declared = text.count(b'"data_offsets"')
+    limits.check("the number of tensors", declared, limits.MAX_TENSORS)
+    if file.budget.could_spend(json_work(text), declared):  # Or else the search is time lost.
+        starts = len(set(_ENTRY.findall(text)))
+        file.budget.add_tensors(min(starts, file.size - 8 - length))
+    file.budget.spend(declared * WORK_PER_TENSOR)
+    return parse_json(text, "the safetensors header", file.budget)

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import closing
 from typing import Any
 
-from ckpt_callbacks._checkpoints.files import File, OpenFiles, parse_json, read_text
+from ckpt_callbacks._checkpoints.files import File, OpenFiles, open_file, read_whole
 from ckpt_callbacks._checkpoints.formats.detect import read_file
+from ckpt_callbacks._checkpoints.json_text import parse_json
 from ckpt_callbacks._checkpoints.unpickle import mapping
 from ckpt_callbacks._errors import CheckpointError
 from ckpt_callbacks._files import paths
@@ -13,11 +15,17 @@ from ckpt_callbacks._files.faults import FormatError, blaming, fault, some
 
 INDEX = re.compile(r"(?P<stem>.+?)\.(safetensors|bin|pt)\.index(?P<variant>\.\w+)?\.json", re.I)
 SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<total>\d{5,6})(?P<suffix>\..+)")
+_LARGE_INDEX_BYTES = 2**23
 
 
 def read_indexed(index: str, files: OpenFiles) -> dict[str, Any]:
-    with blaming(index):
-        places = parse_json(read_text(index), "the shard index").get("weight_map")
+    with closing(open_file(index)) as file, blaming(index):
+        files.budget.add_file(index, file.size)
+        if file.size > _LARGE_INDEX_BYTES:  # It comes before the shards that would pay for it.
+            for name, entry in paths.listing(paths.parent(index)).items():
+                if SHARD.fullmatch(name):
+                    files.budget.add_file(entry.path, entry.size)
+        places = parse_json(read_whole(file), "the shard index", files.budget).get("weight_map")
         if not isinstance(places, dict) or not all(isinstance(p, str) for p in places.values()):
             raise FormatError('not a shard index: it needs a "weight_map" of names to files')
     shards = {name: open_listed(index, name, files) for name in dict.fromkeys(places.values())}

@@ -8,10 +8,11 @@ import re
 from contextlib import suppress
 
 from ckpt_callbacks._checkpoints import layout
-from ckpt_callbacks._checkpoints.checkpoint import TRAINER_STATE, Checkpoint
+from ckpt_callbacks._checkpoints.checkpoint import Checkpoint
 from ckpt_callbacks._checkpoints.formats import deepspeed
 from ckpt_callbacks._checkpoints.formats.distributed import METADATA
 from ckpt_callbacks._checkpoints.series.discovery import Saved
+from ckpt_callbacks._checkpoints.trainer_state import TRAINER_STATE
 from ckpt_callbacks._errors import CheckpointError
 from ckpt_callbacks._files import paths
 

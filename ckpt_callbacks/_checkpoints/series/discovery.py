@@ -102,6 +102,7 @@ def _inside(folder: Entry, name: str, known: Mapping[str, Saved], files: set[Ent
     own = {e for e in entries.values() if not e.is_folder and layout.is_part_of_a_save(e.name)}
     below: set[Entry] = set()
     parts = layout.own_parts(entries)
+    own |= {part.entry for part in parts}
     is_model = _PIPELINE_INDEX in entries or any(map(layout.is_standard, parts))
     prefix = f"{name}/" if name else ""
     inner = [

@@ -27,23 +27,26 @@ INCOMPLETE_SECONDS = 120.0
 def list_checkpoints(folder: str | os.PathLike[str]) -> list[Saved]:
     """Every checkpoint under a folder, in step order, and two of one step once.
 
-    A damaged one is listed too, so that opening it reports the damage.
+    A damaged one is listed too, so that opening it reports the damage. TorchScript exports count
+    only in a run that has nothing else.
     """
     folder = paths.as_text(folder)
     with blaming(folder):
         found = discover(folder)
     has_copies = any(saved.may_be_copy for saved in found)
     samples: dict[Saved, bytes | None] = {}
-    damaged = []
+    damaged, exports = [], set()
     for saved in found:
         try:
             with _open(saved, None, allow_empty=True) as checkpoint:
                 sample = sample_of(checkpoint) if has_copies else None
                 samples[replace(saved, step=checkpoint.step)] = sample
+                exports |= {saved.path} if checkpoint.is_export else set()
         except NotWeightsError:
             continue
         except CheckpointError:
             damaged.append(saved)
+    samples = {saved: s for saved, s in samples.items() if saved.path not in exports} or samples
     taken = Taken()
     # Originals before their copies, and sound files before damaged ones.
     ranked = sorted(in_order(list(samples)), key=lambda saved: saved.may_be_copy) + damaged
@@ -80,6 +83,7 @@ class Arrivals:
         self._taken = Taken()
         self._last_contents: frozenset[str | None] | None = None
         self._last_failure: str | None = None
+        self._has_own_saves = False  # and not only exports
         if skip_existing:
             with suppress(CheckpointError):
                 self._done = {saved.path: saved for saved in self._discover()}
@@ -156,6 +160,7 @@ class Arrivals:
             else:
                 self._waiting[saved.path] = same or _Waiting(saved, error)
             return
+        self._has_own_saves |= not checkpoint.is_export
         self._waiting[saved.path] = _Waiting(replace(saved, step=checkpoint.step), checkpoint)
         self._waiting[saved.path].review(saved)
 
@@ -185,6 +190,8 @@ class Arrivals:
 
     def _take(self, waiting: _Waiting) -> bool:
         assert isinstance(waiting.result, Checkpoint)
+        if waiting.result.is_export and self._has_own_saves:
+            return False
         try:
             sample = sample_of(waiting.result)
         except DeletedError:

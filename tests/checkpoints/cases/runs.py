@@ -8,6 +8,7 @@ from torch import nn
 
 from tests.checkpoints.cases.models import adam, llama, mlp, train
 from tests.checkpoints.cases.ranks import mesh_of_two
+from tests.checkpoints.helpers import distributed_layouts
 
 SHARDED = {
     "columns": torch.arange(35.0).reshape(5, 7),
@@ -76,6 +77,9 @@ def save_sharded_as_rank(rank, store):
         axes = {"columns": 1, "middle": 1, "last": 2, "one_row": 0}
         model = {name: distribute_tensor(SHARDED[name], mesh, [Shard(axes[name])]) for name in axes}
         dcp.save({"model": model}, checkpoint_id="runs/sharded")
+        floats = {name: t.float() for name, t in (model | {"whole": SHARDED["last"]}).items()}
+        for layout, arguments in distributed_layouts().items():
+            dcp.save(floats, **arguments(f"runs/layouts/{layout}"))
 
 
 def write_runs(start_method):

@@ -18,8 +18,8 @@ from ckpt_callbacks._checkpoints.tensors import StoredTensor, Unreadable
 from ckpt_callbacks._checkpoints.trainer_state import TRAINER_STATE, trainer_step
 from ckpt_callbacks._core.text import counted, printable
 from ckpt_callbacks._errors import CheckpointError
-from ckpt_callbacks._files import paths
-from ckpt_callbacks._files.faults import NotWeightsError, blaming, fault, some
+from ckpt_callbacks._files import hub, paths
+from ckpt_callbacks._files.faults import NotWeightsError, blaming, describe, fault, some
 from ckpt_callbacks._files.paths import Entry
 
 
@@ -88,7 +88,7 @@ def open_checkpoint(
     path, files = paths.as_text(path), OpenFiles()
     try:
         with blaming(path):
-            entry = paths.look_up(path)
+            entry = _look_up(path)
             reader = None if entry.is_folder else layout.reader_for(entry.name)
             choice = _read(Part(entry.name, entry, reader), key or None, files)
             if choice.other_keys and not key:
@@ -107,6 +107,13 @@ def open_checkpoint(
     except BaseException:
         files.close()
         raise
+
+
+def _look_up(path: str) -> Entry:
+    try:
+        return paths.look_up(path)
+    except FileNotFoundError as error:
+        raise fault(path, describe(error) + hub.hint(path)) from error
 
 
 def _check_size(checkpoint: Checkpoint, stored_bytes: int, allow_empty: bool) -> None:

@@ -131,7 +131,6 @@ class RemoteFile(File):
     def __init__(self, url: str, blocks: Blocks) -> None:
         self._entry = paths.look_up(url)
         self.path, self.size = url, self._entry.size
-        self._request = paths.range_reader(url)
         self._ranges = Ranges(self._fetch, self.size, blocks)
 
     def read_into(self, offset: int, target: memoryview) -> None:
@@ -149,7 +148,7 @@ class RemoteFile(File):
         self._ranges.release()
 
     def _fetch(self, start: int, stop: int) -> bytes:
-        data = self._request(start, stop)
+        data = paths.read_range(self.path, start, stop)
         if len(data) != stop - start:
             self.verify_unchanged()
             raise fault(self.path, "the server does not answer range requests; download the file")

@@ -9,10 +9,12 @@ from ckpt_callbacks._cli import options as flags
 from ckpt_callbacks._core.model.patterns import Patterns
 from ckpt_callbacks._outputs.terminal.report import DEFAULT_TOP, report_lines
 
+_BEFORE = "The earlier checkpoint: a file, a folder, a URL or hf://OWNER/MODEL."
+
 
 def compare(
     context: typer.Context,
-    before: Annotated[str, typer.Argument(help="The earlier checkpoint: a file, folder or URL.")],
+    before: Annotated[str, typer.Argument(help=_BEFORE)],
     after: Annotated[str, typer.Argument(help="The later one.")],
     key: flags.Key = None,
     ignore: flags.Ignore = None,

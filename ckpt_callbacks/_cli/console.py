@@ -7,6 +7,7 @@ import io
 import json
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -121,21 +122,26 @@ def exit_status(findings: Iterable[Finding], fail_on: FailOn) -> int:
 
 
 class ProgressBar:
-    """A bar that appears only on a terminal, and only once the work has proved to be long."""
+    """A bar that appears only on a terminal, and only once the work has proved to be long.
+
+    Until it is first told a share, checkpoints are being opened, and it has no end.
+    """
 
     def __init__(self, label: str) -> None:
         self._label = printable(label)
         self._started = time.monotonic()
         self._bar: progress.Progress | None = None
+        self._lock = threading.Lock()
+        self._opening = threading.Timer(_QUIET_SECONDS, self._show, [None])
 
     def __call__(self, share: float) -> None:
-        if self._bar is None:
-            if time.monotonic() - self._started < _QUIET_SECONDS or not sys.stderr.isatty():
-                return
-            self._bar = self._start(share)
-        self._bar.update(self._bar.task_ids[0], completed=share)
+        if time.monotonic() - self._started >= _QUIET_SECONDS:
+            self._show(share)
+        self._opening.cancel()
 
     def __enter__(self) -> ProgressBar:
+        if sys.stderr.isatty():
+            self._opening.start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -143,11 +149,25 @@ class ProgressBar:
 
     def clear(self) -> None:
         """Take the bar off the screen. It comes back with the next update."""
+        self._opening.cancel()
+        if self._opening.is_alive():
+            self._opening.join()
         if self._bar is not None:
             self._bar.stop()
             self._bar = None
 
-    def _start(self, share: float) -> progress.Progress:
+    def _show(self, share: float | None) -> None:
+        with self._lock:
+            if self._bar is None and sys.stderr.isatty():
+                self._bar = self._new_bar()
+            if self._bar is None:
+                return
+            if share is not None:
+                task = self._bar.task_ids[0]
+                self._bar.update(task, description=self._label, total=1, completed=share)
+            self._bar.start()
+
+    def _new_bar(self) -> progress.Progress:
         from rich import progress
         from rich.console import Console
 
@@ -161,6 +181,5 @@ class ProgressBar:
             redirect_stdout=False,
             redirect_stderr=False,
         )
-        bar.update(bar.add_task(self._label, total=1), completed=share)
-        bar.start()
+        bar.add_task("Opening", total=None)
         return bar

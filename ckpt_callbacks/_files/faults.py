@@ -6,6 +6,7 @@ from pathlib import PurePath
 
 from ckpt_callbacks._core.text import printable
 from ckpt_callbacks._errors import CheckpointError
+from ckpt_callbacks._files import hub
 
 TRUNCATED = "the file is truncated or still being written"
 _LONGEST_CAUSE = 600
@@ -54,6 +55,8 @@ def blaming(path: str) -> Iterator[None]:
 
 
 def describe(error: Exception) -> str:
+    if cause := hub.cause_of(error):
+        return cause
     if isinstance(error, FileNotFoundError):
         return "no such file or directory"
     if isinstance(error, OSError) and error.strerror:

@@ -3,7 +3,7 @@
 import os
 import re
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from ckpt_callbacks._files import hub
 from ckpt_callbacks._files.faults import describe, fault
 
 _URL = re.compile(r"([a-z][a-z0-9+.-]+)(::.*)?://", re.IGNORECASE)
@@ -61,28 +62,25 @@ def parent(path: str) -> str:
 
 @contextmanager
 def remote(url: str) -> Iterator[tuple[Any, str]]:
-    """The URL's filesystem and its path there."""
+    """The URL's filesystem and its path there. Every backend has exceptions of its own."""
     from fsspec.core import url_to_fs
 
-    with _reaching(url):
-        yield url_to_fs(url)
-
-
-@contextmanager
-def _reaching(url: str) -> Iterator[None]:
-    """Every backend has exceptions of its own."""
     try:
-        yield
+        yield url_to_fs(url)
     except ImportError as error:
         protocol = url.partition(":")[0]
-        raise fault(url, f"the fsspec backend for {protocol}:// is missing. {error}") from error
+        remedy = "Run `pip install huggingface_hub`." if protocol == "hf" else error
+        raise fault(url, f"the fsspec backend for {protocol}:// is missing. {remedy}") from error
     except FileNotFoundError:
         raise
     except Exception as error:
-        raise fault(url, f"cannot be reached ({describe(error)})") from error
+        cause = hub.cause_of(error) or f"cannot be reached ({describe(error)})"
+        raise fault(url, cause) from error
 
 
 def look_up(path: str) -> Entry:
+    if cause := hub.misspelling(path):
+        raise fault(path, cause)
     if not is_remote(path):
         return local_entry(path, os.stat(path))  # noqa: PTH116 (Path("") would mean ".")
     with remote(path) as (filesystem, inner):
@@ -134,24 +132,18 @@ def read_bytes(path: str) -> bytes:
         return bytes(filesystem.cat_file(inner))
 
 
-def range_reader(url: str) -> Callable[[int, int], bytes]:
-    """A thread-safe function that fetches the bytes from a start to a stop, and no others."""
+def read_range(url: str, start: int, stop: int) -> bytes:
+    """Fetches these bytes and no others."""
     from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
     with remote(url) as (filesystem, inner):
-        has_own_ranges = type(filesystem).cat_file is not AbstractFileSystem.cat_file
-
-    def fetch(start: int, stop: int) -> bytes:
-        with _reaching(url):
-            if has_own_ranges:
-                return bytes(filesystem.cat_file(inner, start=start, end=stop))
-            with filesystem.open(inner, "rb") as file:
-                if isinstance(file, AbstractBufferedFile):  # Its read() would add megabytes.
-                    return bytes(file.cache.fetcher(start, stop))
-                file.seek(start)
-                return bytes(file.read(stop - start))
-
-    return fetch
+        if type(filesystem).cat_file is not AbstractFileSystem.cat_file:
+            return bytes(filesystem.cat_file(inner, start=start, end=stop))
+        with filesystem.open(inner, "rb") as file:
+            if isinstance(file, AbstractBufferedFile):  # Its read() would fetch megabytes more.
+                return bytes(file.cache.fetcher(start, stop))
+            file.seek(start)
+            return bytes(file.read(stop - start))
 
 
 def make_folder(path: str) -> None:

@@ -1,19 +1,22 @@
 """Small remote reads share a request with their neighbours, yet hardly a byte is fetched twice.
 
-Tensors are read in any order, by several threads. So a block never covers what has been fetched
-before, and when memory is full of blocks still to be read, reads go without one.
+Tensors are read in any order, by several threads. So a block ends where an earlier request began,
+and when memory is full of blocks still to be read, reads go without one.
 """
 
 import threading
 from bisect import bisect_left, bisect_right, insort
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 BLOCK_BYTES = 2**21
 _HELD_BYTES = 2**25
 _HELD_BLOCKS = 256
-_WASTE = 0.02  # Bytes that may be dropped unread, for each byte that was read.
-_PADDING_BYTES = 256  # What lies between two tensors is never asked for, and is no waste.
+_WASTE = 0.01  # Bytes that may be dropped unread, for each byte that was read.
+# The padding after a tensor, and a short gap between reads in order, are taken to be unwanted.
+_PADDING_BYTES, _SHORT_GAP_BYTES = 128, 2**14
+_SMALLEST_BLOCK_BYTES = 2**10
 
 
 @dataclass(eq=False)
@@ -22,8 +25,14 @@ class _Block:
     start: int
     stop: int
     unread: int
+    position: int = 0  # where the last read ended
     data: bytes | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def mark_read(self, offset: int, count: int) -> None:
+        gap = offset - self.position
+        self.unread -= count + (gap if 0 <= gap <= _SHORT_GAP_BYTES else _PADDING_BYTES)
+        self.position = offset + count
 
 
 class Blocks:
@@ -52,7 +61,8 @@ class Ranges:
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int, blocks: Blocks) -> None:
         self._fetch, self._size, self._blocks = fetch, size, blocks
-        self._edges = [0, size]  # Where each request so far began and ended.
+        self._starts, self._stops = [size], [0]  # of the requests so far, each list sorted
+        self._returns = Counter[int]()
 
     def read_into(self, offset: int, target: memoryview) -> None:
         is_small = len(target) < BLOCK_BYTES
@@ -60,7 +70,7 @@ class Ranges:
             with self._blocks.lock:
                 block = self._block_at(offset, offset + len(target), is_small)
                 count = min(len(target), block.stop - offset)
-                block.unread -= count + _PADDING_BYTES
+                block.mark_read(offset, count)
                 self._blocks.may_waste += count * _WASTE
             with block.lock:
                 if block.data is None:
@@ -80,13 +90,22 @@ class Ranges:
                     return block
                 if start < block.start < stop:
                     stop = block.start
-        low = max(start - start % BLOCK_BYTES, self._edges[bisect_right(self._edges, start) - 1])
-        high = min(stop + -stop % BLOCK_BYTES, self._edges[bisect_left(self._edges, stop)])
+        low, high = self._widened(start, stop)
         if is_small and self._blocks.make_room(high - low):
             block = _Block(self, low, high, high - low)
             self._blocks.held.append(block)
         else:
             block = _Block(self, start, stop, stop - start)
-        insort(self._edges, block.start)
-        insort(self._edges, block.stop)
+        insort(self._starts, block.start)
+        insort(self._stops, block.stop)
         return block
+
+    def _widened(self, start: int, stop: int) -> tuple[int, int]:
+        size, ended = BLOCK_BYTES, bisect_right(self._stops, start) - 1
+        if bisect_right(self._starts, start) > ended:
+            # Fetched before: either one small tensor was left there, or a second pass has begun.
+            self._returns[place := start // BLOCK_BYTES] += 1
+            size = min(size, _SMALLEST_BLOCK_BYTES << self._returns[place])
+            return start, min(max(stop, start + size), self._size)
+        following = self._starts[bisect_left(self._starts, stop)]
+        return max(start - start % size, self._stops[ended]), min(stop + -stop % size, following)

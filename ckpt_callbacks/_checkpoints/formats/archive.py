@@ -22,7 +22,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _END = struct.Struct("<12xII2x")  # Each end record gives the directory's size and position.
 _END_64 = struct.Struct("<4s36xQQ4s16x")  # With the locator that follows it.
 _ENTRY = struct.Struct("<4s4xHH8xIIHHH8xI")
-_LONGEST_END = _END_64.size + _END.size + 2**16
+_LONGEST_COMMENT = 2**16
 _IN_ZIP64 = 2**32 - 1
 _WORK_PER_ENTRY = 8
 _NO_DIRECTORY = f"{TRUNCATED}: its zip directory is missing or damaged"
@@ -71,9 +71,13 @@ def first_name(file: Bytes) -> str:
 
 
 def _directory_place(file: Bytes) -> tuple[int, int]:
-    tail = file.read(max(0, file.size - _LONGEST_END), min(file.size, _LONGEST_END))
-    at = tail.rfind(b"PK\x05\x06", 0, max(0, len(tail) - _END.size + 4))
-    if at < 0:
+    for comment in (0, _LONGEST_COMMENT):
+        length = min(file.size, _END_64.size + _END.size + comment)
+        tail = file.read(file.size - length, length)
+        at = tail.rfind(b"PK\x05\x06", 0, max(0, length - _END.size + 4))
+        if at >= _END_64.size or (at >= 0 and length == file.size):
+            break
+    else:
         raise FormatError(_NO_DIRECTORY)
     size, start = _END.unpack_from(tail, at)
     if at >= _END_64.size:

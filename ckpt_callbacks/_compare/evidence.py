@@ -9,10 +9,11 @@ from ckpt_callbacks._compare.streaming import count_nans
 from ckpt_callbacks._compare.tensors import is_matrix
 from ckpt_callbacks._compare.totals import Measured
 from ckpt_callbacks._core.figures import TensorFigures, Total, Totals, is_reshaped, tensor_figures
+from ckpt_callbacks._core.model.roles import LEAST_TOKENS
 from ckpt_callbacks._rules.file_evidence import PairEvidence
 from ckpt_callbacks._rules.options import CompareOptions
 
-_LEAST_ROWS, _LEAST_COLUMNS = 16, 8
+_LEAST_COLUMNS = 8
 
 
 def pair_evidence(
@@ -67,7 +68,7 @@ def _untrained_rows(
         if name in tables and new.shape[0] > old.shape[0] and is_matrix(new):
             found[name] = untrained_added_rows(old, new)
         elif tensor.kind == "embedding" and not (tensor.changed or is_reshaped(tensor)):
-            is_table = new.shape[0] >= _LEAST_ROWS and is_matrix(new)
+            is_table = new.shape[0] >= LEAST_TOKENS and is_matrix(new)
             found[name] = untrained_last_rows(new) if is_table else []
     return found
 

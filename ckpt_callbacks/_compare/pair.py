@@ -86,7 +86,7 @@ def compare_sources(
     before: Source, after: Source, options: CompareOptions, progress: Progress | None = None
 ) -> Report:
     with both_sides(before, after, options.key) as (old, new):
-        return compare_sides(*with_adapter_merged(old, new), options, progress)
+        return compare_sides(*with_adapter_merged(old, new, options), options, progress)
 
 
 def compare_sides(

@@ -34,7 +34,8 @@ class Plan:
     def of(cls, old: Side, new: Side, options: CompareOptions) -> Plan:
         old, new = fused_like(old, new), fused_like(new, old)
         matching = match(old, new)
-        everything = [*matching.common, *matching.only_before, *matching.only_after]
+        factors = old.factors | new.factors
+        everything = [*matching.common, *matching.only_before, *matching.only_after, *factors]
         options.expect_update.require_matches(everything)
         options.expect_frozen.require_matches(everything)
 
@@ -50,8 +51,7 @@ class Plan:
             raise plan._nothing_left(old, new, options)
         plan.only_before = plan._spare(options.kept(matching.only_before), old, new)
         plan.only_after = plan._spare(options.kept(matching.only_after), new, old)
-        factors = old.factors | new.factors
-        plan.factors = {name: factors[name] for name in options.kept(factors)}
+        plan.factors = factors
         for index, spare in enumerate((plan.only_before, plan.only_after)):
             plan.ties |= find_ties(spare, {name: pair[index] for name, pair in plan.pairs.items()})
         plan.notes += plan._skipped_notes()

@@ -44,7 +44,8 @@ def _candidates(tensors: Tensors) -> dict[object, list[str]]:
     """The matrices, by their shape and the numbers of their layer."""
     places: dict[object, list[str]] = defaultdict(list)
     for name, tensor in tensors.items():
-        if is_matrix(tensor):
+        # A direction of weight norm correlates with the weight that it was folded into.
+        if is_matrix(tensor) and "parametrizations" not in respelt(name):
             places[tuple(tensor.shape), _numbers(name)].append(name)
     return places
 

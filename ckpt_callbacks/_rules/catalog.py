@@ -7,7 +7,7 @@ from typing import Any
 from ckpt_callbacks._core.arguments import checked_choice
 from ckpt_callbacks._core.finding import Override
 from ckpt_callbacks._rules import declarations, device, precision, runs, saves, weights
-from ckpt_callbacks._rules.files import inside, layout, replaced, small, trend, unchanged
+from ckpt_callbacks._rules.files import grown, inside, layout, redrawn, small, trend, unchanged
 from ckpt_callbacks._rules.live import (
     coverage,
     freezing,
@@ -35,7 +35,8 @@ _SUBJECTS = {
     instability: "Gradients",
     parts: "Inside a tensor",
     inside: "Inside a tensor",
-    replaced: "Checkpoint files",
+    redrawn: "Checkpoint files",
+    grown: "Checkpoint files",
     unchanged: "Checkpoint files",
     precision: "Updates",
     small: "Checkpoint files",

@@ -188,12 +188,13 @@ def expected_update_pair(pair: PairEvidence) -> Claims:
     unseen: dict[str, Sequence[str]] = {}
     for pattern, names in pair.expect_update.items():
         if names and not pair.has_learned(names):
-            (unseen if pair.only_after.keys() >= set(names) else still)[pattern] = names
+            is_new = pair.only_after.keys() >= set(names) or {*names} & {*pair.with_new_rows}
+            (unseen if is_new else still)[pattern] = names
     if still:
         names = _joined(still)
         if any(name in pair.decayed for name in names):
             cause = "Only weight decay moved these"
-        elif not any(name in pair.tensors for name in names):
+        elif not any(name in pair.tensors or name in pair.factors for name in names):
             cause = "The later checkpoint lacks these"
         else:
             cause = "None of these weights changed"
@@ -208,8 +209,8 @@ def expected_update_pair(pair: PairEvidence) -> Claims:
         yield claim(
             "warning",
             _joined(unseen),
-            f"{_quoted(unseen)} cannot be checked, since the earlier checkpoint lacks these:\n"
-            + listed(_joined(unseen)),
+            f"{_quoted(unseen)} cannot be checked, since the earlier checkpoint lacks these, or "
+            f"some of their rows:\n{listed(_joined(unseen))}",
             "compare two checkpoints that were both saved after these layers were added.",
         )
     elif pair.critical and not still and not any(map(pair.has_learned, pair.critical.values())):

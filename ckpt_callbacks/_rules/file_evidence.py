@@ -9,11 +9,16 @@ from typing import NamedTuple
 from ckpt_callbacks._core.dtypes import rounding_step
 from ckpt_callbacks._core.figures import Lineage, TensorFigures, lineage
 from ckpt_callbacks._core.model.names import owner_of
-from ckpt_callbacks._core.model.roles import is_statistic, may_hold_inf, starts_at_zero
+from ckpt_callbacks._core.model.roles import (
+    LEAST_TOKENS,
+    is_statistic,
+    is_store,
+    may_hold_inf,
+    starts_at_zero,
+)
 
 # In a smaller tensor, a healthy update can point straight at zero by chance.
 _LEAST_TELLING_VALUES = 8
-_LEAST_TOKENS = 16
 
 
 class ZeroAdapters(NamedTuple):
@@ -87,7 +92,7 @@ class PairEvidence:
             name: own
             for name, tensor in self.weights.items()
             if len(tensor.shape) > 1 and tensor.values >= _LEAST_TELLING_VALUES
-            if "float" in tensor.dtype and "float" in tensor.dtype_before
+            if "float" in tensor.dtype and "float" in tensor.dtype_before and not is_store(name)
             if (own := lineage(tensor))
         }
 
@@ -179,17 +184,16 @@ class PairEvidence:
     def is_vocabulary(self, head: str) -> bool:
         """Whether a head has an output for each token, and so is no task's own."""
         rows = next(iter(self._later[head].shape), 0)
-        tables = (t for t in self.tensors.values() if t.kind == "embedding" and len(t.shape) == 2)
-        return rows >= _LEAST_TOKENS and any(table.shape[0] == rows for table in tables)
+        tables = (t for t in self._later.values() if t.kind == "embedding" and len(t.shape) == 2)
+        return rows >= LEAST_TOKENS and any(table.shape[0] == rows for table in tables)
 
     def has_learned(self, names: Sequence[str]) -> bool:
+        if factors := [name for name in names if name in self.factors]:
+            return not self.is_dead and not set(factors) <= set(self.adapters.zero)
         compared = [name for name in names if name in self.tensors]
         # Running statistics speak for a component only when the pattern asks for nothing else.
         judged = [name for name in compared if name in self.weights] or compared
-        changed = (name for name in judged if self.tensors[name].changed)
-        return any(name not in self.decayed for name in changed) or any(
-            name in judged for name in self.with_new_rows
-        )
+        return any(self.tensors[name].changed and name not in self.decayed for name in judged)
 
 
 def is_broken(name: str, tensor: TensorFigures, nans: int) -> bool:

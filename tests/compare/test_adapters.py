@@ -7,7 +7,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from ckpt_callbacks import CheckpointError, compare
@@ -107,11 +107,54 @@ def test_an_adapter_with_a_new_head_and_new_tokens():
     assert [f.rule for f in report.findings if f.severity != "info"] == ["untrained-rows"]
 
 
+def test_a_base_whose_layers_are_renamed_on_loading():
+    model = tiny("ViT", "Model", image_size=16, patch_size=8)
+    model.save_pretrained("base")
+    merged = adapted(model, target_modules="all-linear").merge_and_unload()
+    merged.save_pretrained("merged")
+    report, expected = compare("base", "adapter"), compare("base", "merged")
+    assert report.summary.changed == expected.summary.changed == 13
+    for name, figures in expected.tensors.items():
+        assert report.tensors[name].max_delta == pytest.approx(figures.max_delta, rel=1e-4)
+
+
+@pytest.mark.parametrize("alphas", [{"unet": 4, "text_encoder": 32}, None])
+def test_each_component_of_a_diffusers_adapter_has_its_own_scale(alphas):
+    spellings = {"unet": "to_q.lora", "text_encoder": "q_proj.lora_linear_layer"}
+    factors = {
+        f"{part}.{name}.{half}.weight": 0.1 * torch.randn(size)
+        for part, name in spellings.items()
+        for half, size in {"down": (2, 8), "up": (8, 2)}.items()
+    }
+    fields = {f"{part}.lora_alpha": alpha for part, alpha in (alphas or {}).items()}
+    path = "pytorch_lora_weights.safetensors"
+    save_file(factors, path, alphas and {"lora_adapter_metadata": json.dumps(fields)})
+    for part, name in spellings.items():
+        weight, target = torch.randn(8, 8), name.partition(".")[0] + ".weight"
+        change = factors[f"{part}.{name}.up.weight"] @ factors[f"{part}.{name}.down.weight"]
+        merged = weight + change * (alphas[part] / 2 if alphas else 1)
+        report = compare({target: weight}, path)
+        assert_figures(report.tensors[target], weight, merged)
+        assert "are left out" in report.notes[1]
+        assert_figures(compare({target: weight}, path, key=part).tensors[target], weight, merged)
+
+
+def test_an_adapter_that_cannot_be_merged_is_said_to_be_unmerged():
+    base = tiny("Llama")
+    model = adapted(base, modules_to_save=["lm_head"])
+    for later in (model, peft.get_peft_model_state_dict(model)):
+        report = compare(base, later)
+        assert "lm_head.weight" in report.tensors
+        assert "is not merged into these figures" in report.notes[0]
+
+
 def test_an_untrained_or_broken_adapter():
     base = tiny("Llama")
     adapted(base, size=0)
     assert found(base, "adapter") == [("adapter-untrained", "error")]
+    assert ("expected-update", "error") in found(base, "adapter", expect_update="lora_B")
     adapted(base)
+    assert found(base, "adapter", expect_update=["lora_B", "q_proj"], expect_frozen="mlp") == []
     factors = load_file("adapter/adapter_model.safetensors")
     next(iter(factors.values()))[0, 0] = float("nan")
     saved(factors, "adapter/adapter_model.safetensors")

@@ -82,6 +82,21 @@ def test_one_expert_that_was_drawn_afresh(layout):
     assert found(layout(before), layout(after)) == [("reinitialised", "warning")]
 
 
+@pytest.mark.parametrize("steps", [30, 400])
+@pytest.mark.parametrize("layout", [dict, separate])
+def test_experts_that_an_l2_term_pulls_to_zero(layout, steps):
+    before = {name: 0.02 * tensor for name, tensor in fused().items()}
+    after = {name: tensor.clone().requires_grad_() for name, tensor in before.items()}
+    optimizer = torch.optim.Adam(after.values(), lr=3e-4, weight_decay=1e-4)
+    for _ in range(steps):
+        for tensor in after.values():
+            tensor.grad = torch.randn_like(tensor)
+            if tensor.dim() == 3:
+                tensor.grad[4:] = 0
+        optimizer.step()
+    assert found(layout(before), layout(after)) == [("idle-experts", "warning")]
+
+
 def run(model, tokens):
     """The rules that warned in a live run, and the report on the saves before and after it."""
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
@@ -143,8 +158,8 @@ def at_mean(count, noise=0.0):
         (at_mean(1), True, "were not trained", False),  # as a padding token is
         (lambda table: torch.zeros(5, 16), False, "were not trained", True),
         (lambda table: table[:1].expand(5, 16), False, "were not trained", True),
-        (at_mean(5, 0.05), True, "the new ones trained:", False),
-        (at_mean(5, 0.05), False, "or were drawn at random", False),
+        (at_mean(5, 0.05), True, "the new ones trained, unless", False),
+        (at_mean(5, 0.05), False, "trained alone or are a random start", False),
         (lambda t: torch.cat([at_mean(2, 0.05)(t), at_mean(3)(t)]), True, "except 42-44", False),
     ],
 )
@@ -171,9 +186,9 @@ def test_gaining_untrained_rows_is_no_learning():
     assert ("expected-update", "error") in found(
         *grown(at_mean(5), learns=False), expect_update="embed"
     )
-    assert found(*grown(at_mean(5, 0.05), learns=False), expect_update="embed") == [
-        ("shape-changed", "info")
-    ]
+    unsure = grown(at_mean(5, 0.05), learns=False)
+    assert found(*unsure, expect_update="embed")[0] == ("expected-update", "warning")
+    assert found(*unsure, ignore="body")[0] == ("nothing-updated", "warning")
     assert found(*grown(at_mean(5), learns=False), expect_frozen="embed") == [
         ("shape-changed", "info")
     ]

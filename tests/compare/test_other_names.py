@@ -35,6 +35,12 @@ def test_normalised_weights_in_either_spelling(norm):
     assert (len(report.tensors), report.findings) == (len(new.state_dict()), [])
 
 
+def test_a_direction_is_not_taken_for_the_weight_that_it_was_folded_into():
+    before = {f"{i}.weight_v": torch.randn(16, 16) for i in range(2)} | {"bias": torch.ones(4)}
+    after = {name.removesuffix("_v"): 2 * tensor for name, tensor in before.items()}
+    assert list(compare(before, after).tensors) == ["bias"]
+
+
 def test_a_real_gamma_beside_a_weight_keeps_its_own_partner():
     before = {"block.gamma": torch.randn(8), "block.weight": torch.randn(8)}
     report = compare(before, {"block.weight": before["block.weight"] + 1})

@@ -81,6 +81,26 @@ def test_a_run_that_blew_up(lr, expected):
     assert found(*train(mlp(), 20, lr=lr, weight_decay=0)) == expected
 
 
+@pytest.mark.parametrize(("tails", "is_reported"), [(3, True), (1, False)])
+@pytest.mark.parametrize(("layers", "factor"), [(4, 6), (1, 20)])
+def test_trained_weights_may_grow_less_than_a_random_start(tails, is_reported, layers, factor):
+    before = {f"{i}.weight": 0.02 * torch.randn(32, 32) ** tails for i in range(4)}
+    after = tuned(before) | {n: factor * before[n] for n in list(before)[:layers]}
+    assert found(before, after) == [("blown-up", "warning")] * is_reported
+
+
+def test_a_wiped_matrix_and_a_norm_that_blew_up():
+    before = mlp().state_dict() | {"norm.weight": torch.ones(32)}
+    after = tuned(before) | {"2.weight": torch.zeros(32, 32), "norm.weight": torch.full((32,), 1e3)}
+    names = {f.rule: f.names for f in compare(before, after).findings}
+    assert names == {"reinitialised": ["2.weight"], "blown-up": ["norm.weight"]}
+
+
+def test_a_queue_of_features_is_meant_to_be_overwritten():
+    before = mlp().state_dict() | {"queue": torch.randn(32, 64)}
+    assert found(before, tuned(before) | {"queue": torch.randn(32, 64)}) == []
+
+
 def test_one_layer_that_blew_up():
     before = mlp().state_dict()
     after = tuned(before) | {"4.weight": 10 * torch.randn(32, 32)}
@@ -119,6 +139,15 @@ def test_statistics_may_follow_a_layer_that_learns(affine):
     model = convnet(affine)
     model[0][1].requires_grad_(False)
     assert found(*train(model, 3, (8, 3, 4, 4))) == []
+
+
+def test_statistics_that_moved_under_a_new_head():
+    model = convnet()
+    model[0].requires_grad_(False)
+    before, after = train(model, 3, (8, 3, 4, 4))
+    del before["1.weight"], before["1.bias"]
+    after["head.weight"], after["head.bias"] = after.pop("1.weight"), after.pop("1.bias")
+    assert ("frozen-stats-drift", "warning") in found(before, after)
 
 
 def test_counters_and_statistics_are_not_among_the_weights_sizes():

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -11,10 +12,12 @@ from typing import Any
 from ckpt_callbacks._checkpoints.files import open_file, read_json
 from ckpt_callbacks._checkpoints.formats.detect import read_file
 from ckpt_callbacks._files import paths
-from ckpt_callbacks._files.faults import blaming, fault, some
+from ckpt_callbacks._files.faults import fault, some
 
 CONFIG = "adapter_config.json"
 _DIFFUSERS_METADATA = "lora_adapter_metadata"
+# Without that header, diffusers loads the file that it calls so at a scale of 1.
+_DIFFUSERS_FILE = "pytorch_lora_weights"
 # Each of peft's variants has a switch or a section of its own, so one that is added later is
 # refused too. These are the exceptions, either way.
 _VARIANT = re.compile(
@@ -31,28 +34,34 @@ _MOST_REPETITIONS, _MOST_ENDLESS = 12, 3
 
 @dataclass(frozen=True)
 class LoraConfig:
-    alpha: float
+    alpha: float | None  # None for a scale of 1
     alphas: Mapping[re.Pattern[str], float]
     is_rank_stabilised: bool
     is_transposed: bool
 
     def scale(self, module: str, rank: int) -> float:
+        if self.alpha is None:
+            return 1.0
         own = (alpha for pattern, alpha in self.alphas.items() if pattern.fullmatch(module))
         return next(own, self.alpha) / (math.sqrt(rank) if self.is_rank_stabilised else rank)
 
 
-def read_config(weights_path: str, component: str) -> LoraConfig | None:
-    """From beside the weights, as peft saves it, or from their header, as diffusers does."""
+def read_configs(weights_path: str) -> dict[str, LoraConfig]:
+    """By component, from the header that diffusers writes. peft's own is under the empty name."""
     beside = paths.listing(paths.parent(weights_path))
     if CONFIG in beside:
         path = beside[CONFIG].path
-        return _parsed(path, read_json(path, "the adapter's configuration"))
-    with blaming(weights_path), closing(open_file(weights_path)) as file:
+        return {"": _parsed(path, read_json(path, "the adapter's configuration"))}
+    with closing(open_file(weights_path)) as file:
         content = read_file(file) if weights_path.endswith(".safetensors") else {}
-        if not (text := content.get("__metadata__", {}).get(_DIFFUSERS_METADATA)):
-            return None
-        fields = {key.removeprefix(f"{component}."): v for key, v in json.loads(text).items()}
-    return _parsed(weights_path, fields)
+    components: dict[str, dict[str, Any]] = defaultdict(dict)
+    header = content.get("__metadata__", {}).get(_DIFFUSERS_METADATA, "{}")
+    for key, value in json.loads(header).items():
+        component, _, field = key.rpartition(".")
+        components[component][field] = value
+    if not components and paths.segments(weights_path)[-1].startswith(_DIFFUSERS_FILE):
+        return {"": LoraConfig(None, {}, is_rank_stabilised=False, is_transposed=False)}
+    return {component: _parsed(weights_path, fields) for component, fields in components.items()}
 
 
 def _parsed(path: str, fields: Mapping[str, Any]) -> LoraConfig:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from ckpt_callbacks._core.figures import TensorFigures
 
 LORA_KINDS = ("lora_a", "lora_b")
+LEAST_TOKENS = 16  # in a vocabulary
 # lora_A, lora_a, loraA, LoRA_A, lora_down, lora.down, lora_linear_layer.down, lora_embedding_A.
 # The last in a name counts, since a parent may be called unet_lora.
 _HALF = re.compile(
@@ -33,6 +34,7 @@ _CONSTANT = re.compile(
     r"(^|\.)(position_ids|token_type_ids|inv_freq|masked_bias|causal_mask|num_batches_tracked"
     r"|relative_position_index|attn_mask|(attn|attention)\.bias)$"
 )
+_STORE = re.compile(r"queue|bank|memory|cache|buffer|codebook", re.IGNORECASE)
 _MOST_EXPERTS = 4096
 _FUSED = {
     ("query", "key", "value"): r"w?qkv|to_qkv|qkv_\w+|c_attn|in_proj_weight|query_key_value|w_pack",
@@ -141,6 +143,11 @@ def is_head(name: str) -> bool:
         if _HEAD.fullmatch(segment):
             return True
     return False
+
+
+def is_store(name: str) -> bool:
+    """A buffer that is overwritten as a run goes, such as MoCo's queue of features."""
+    return not _WEIGHT.search(name) and bool(_STORE.search(name))
 
 
 def is_constant(name: str) -> bool:

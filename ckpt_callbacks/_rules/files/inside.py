@@ -1,9 +1,8 @@
 """The live rules on experts, rows and frozen statistics, as two checkpoints show them."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 
-from ckpt_callbacks._core.figures import TensorFigures
+from ckpt_callbacks._core.figures import TensorFigures, lineage
 from ckpt_callbacks._core.model.names import owner_of
 from ckpt_callbacks._core.model.roles import is_running_statistic, numbered_expert
 from ckpt_callbacks._core.text import counted, listed, ranges
@@ -12,6 +11,8 @@ from ckpt_callbacks._rules.live import freezing, parts
 from ckpt_callbacks._rules.rule import Claims, claim, off_option
 
 _FEW_STEPS = 10  # in which an expert may get no token by chance
+# Cosines of a change with the weights. Steps of one size towards zero give -0.8.
+_TOWARDS_ZERO, _HOLDING = -0.75, -0.4
 # Vocabularies are padded to a multiple of this, with rows that no token has.
 _PADDING, _LEAST_VOCABULARY = 64, 1000
 
@@ -22,7 +23,13 @@ def idle_experts_pair(pair: PairEvidence) -> Claims:
         return
     found = {}
     for layer, experts in _expert_layers(pair).items():
-        idle = [number for number, own in experts.items() if _is_idle(own)]
+        every = (tensor for own in experts.values() for tensor in own.values())
+        some_hold = any(tensor.changed and (tensor.cosine or 0) > _HOLDING for tensor in every)
+        idle = [
+            number
+            for number, own in experts.items()
+            if all(_is_idle(t) or (some_hold and _is_pulled_to_zero(t)) for t in own.values())
+        ]
         if len(idle) < len(experts):
             names = list(dict.fromkeys(name for number in idle for name in experts[number]))
             found[layer] = parts.IdleExperts(idle, len(experts), names, "did not learn")
@@ -41,8 +48,16 @@ def _expert_layers(pair: PairEvidence) -> dict[str, dict[int, dict[str, TensorFi
     return layers
 
 
-def _is_idle(tensors: Mapping[str, TensorFigures]) -> bool:
-    return all(not tensor.max_delta or has_shrunk(tensor) for tensor in tensors.values())
+def _is_idle(tensor: TensorFigures) -> bool:
+    return not tensor.max_delta or has_shrunk(tensor)
+
+
+def _is_pulled_to_zero(tensor: TensorFigures) -> bool:
+    """Adam with an L2 term moves every idle value towards zero at one speed, until it is there."""
+    own = lineage(tensor)
+    if own is None or (tensor.cosine or 0) > _TOWARDS_ZERO:
+        return False
+    return own.correlation > 0.5 or own.growth < 0.1
 
 
 @parts.UNTRAINED_ROWS.judges(PairEvidence)
@@ -79,7 +94,7 @@ def _should_have_trained(pair: PairEvidence, name: str, untrained: int) -> bool:
 @freezing.FROZEN_STATS_DRIFT.judges(PairEvidence)
 def frozen_stats_drift_pair(pair: PairEvidence) -> Claims:
     moved = [n for n in pair.statistics if pair.tensors[n].changed and is_running_statistic(n)]
-    if not moved or not pair.moved or pair.is_dead:
+    if not moved or not (pair.moved or pair.only_after) or pair.is_dead:
         return
     declared = {owner_of(name) for names in pair.expect_update.values() for name in names}
     declared |= {owner_of(name) for name in pair.expect_frozen}

@@ -149,8 +149,9 @@ def _resize(pair: PairEvidence, name: str) -> str:
         return f"{lengths}; the new ones were not trained"
     if untrained:
         return f"{lengths}; the new ones trained, except {ranges(untrained)}"
-    doubt = "" if name in pair.learning else " or were drawn at random, and the others did not"
-    return f"{lengths}; the new ones trained{doubt}"
+    if name in pair.learning:
+        return f"{lengths}; the new ones trained, unless they were drawn at random"
+    return f"{lengths}; the old ones stood still, and the new trained alone or are a random start"
 
 
 @DTYPE_CHANGED.judges(PairEvidence)

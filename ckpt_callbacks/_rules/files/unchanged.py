@@ -14,8 +14,8 @@ NOTHING_UPDATED = Rule(
     name="nothing-updated",
     summary="No weight differs between two checkpoints.",
     level=(
-        "error; a warning if the later one has a new head, and in a run's history the first time "
-        "if the updates had been dying away"
+        "error; a warning if the later one has a new head or new rows, and in a run's history the "
+        "first time if the updates had been dying away"
     ),
     meaning=(
         "Either nothing trained between the two saves, or the object that was saved is not the "
@@ -75,7 +75,7 @@ def nothing_updated(pair: PairEvidence) -> Claims:
     declared_frozen = pair.expect_frozen and not pair.trainable
     # A base model against the same base with a trained adapter: all the learning is in new names.
     adapted = any(is_adapter(n, t.kind) for n, t in pair.only_after.items())
-    if declared_frozen or adapted or pair.factors or pair.with_new_rows:
+    if declared_frozen or adapted or pair.factors:
         return
     subject = counted(len(pair.weights), "weight tensor")
     if pair.threshold:
@@ -84,10 +84,10 @@ def nothing_updated(pair: PairEvidence) -> Claims:
         message = f"In {subject}, not one value differs between the two checkpoints."
     if others := [name for name, tensor in pair.tensors.items() if tensor.changed]:
         message += f" Only counters and running statistics moved:\n{listed(others, 3)}"
-    if head := new_head(pair):
-        message += f" Files cannot show whether the new head trained:\n{listed(head, 3)}"
+    if added := [*new_head(pair), *pair.with_new_rows]:
+        message += f"\nFiles cannot show whether what is new in these trained:\n{listed(added, 3)}"
     yield claim(
-        "warning" if pair.dying_away or head else "error",
+        "warning" if pair.dying_away or added else "error",
         pair.trainable,
         message + DYING_AWAY * pair.dying_away,
         "check that these are two different saves of the model that the optimizer updates. If "

@@ -1,7 +1,7 @@
-"""Rules on two checkpoints between which weights have changed beyond what training does."""
+"""The rule on weights that keep nothing of their earlier values."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from statistics import median
 
 from ckpt_callbacks._core.figures import Lineage, TensorFigures, lineage
@@ -9,13 +9,14 @@ from ckpt_callbacks._core.model.names import owner_of
 from ckpt_callbacks._core.model.roles import is_head, starts_at_zero
 from ckpt_callbacks._core.text import counted, listed
 from ckpt_callbacks._rules.file_evidence import PairEvidence
+from ckpt_callbacks._rules.files.grown import grown, grown_together
+from ckpt_callbacks._rules.files.inside import idle_experts_pair
 from ckpt_callbacks._rules.rule import Claims, Rule, claim
 
 # In five pairs of published models with one ancestor, no matrix correlated at under 0.59.
 _UNRELATED, _RELATED = 0.15, 0.75
 _LEAST_VALUES, _LEAST_NORM_VALUES = 128, 16
 _MOST_LAYERS = 0.75
-_GROWTH, _GROWTH_ALONE = 10, 20
 _CHECK_LOADING = "check what loaded the weights: pass strict=True or read missing_keys"
 
 REINITIALISED = Rule(
@@ -35,35 +36,6 @@ REINITIALISED = Rule(
     shows="wrong change",
 )
 
-BLOWN_UP = Rule(
-    name="blown-up",
-    summary="Weights have grown to many times their size between two checkpoints.",
-    level="warning",
-    meaning=(
-        f"The norm of at least half of the matrices that moved grew {_GROWTH} times, or that of "
-        f"some grew {_GROWTH_ALONE} times, to values that average 1 or more. The run has diverged, "
-        "though nothing is NaN yet. Layers that start near zero do not count."
-    ),
-    example="optimizer = AdamW(model.parameters(), lr=1.0)",
-    fix="Go back to the earlier checkpoint, lower the learning rate and clip the gradients.",
-    off_when="When the weights must grow a great deal, as for targets that are not normalised.",
-    shows="wrong change",
-)
-
-
-@BLOWN_UP.judges(PairEvidence)
-def blown_up(pair: PairEvidence) -> Claims:
-    if grown := _grown(pair):
-        low, high = (f"{pick(grown.values()):,.0f}" for pick in (min, max))
-        yield claim(
-            "warning",
-            grown,
-            f"{counted(len(grown), 'weight tensor')} grew to "
-            f"{low if low == high else f'between {low} and {high}'} times the earlier norm:\n"
-            + listed(grown, 4),
-            "go back to the earlier checkpoint, lower the learning rate and clip the gradients.",
-        )
-
 
 @REINITIALISED.judges(PairEvidence)
 def reinitialised(pair: PairEvidence) -> Claims:
@@ -81,14 +53,14 @@ def reinitialised(pair: PairEvidence) -> Claims:
             "from scratch, none is needed.",
         )
         return
-    grown = _grown(pair)
     fresh = dict.fromkeys(name for name in _judged(pair) if _has_fresh_part(pair, name))
     others = [own.correlation for name, own in pair.lineages.items() if name not in fresh]
     # Long training wears every layer's start away, and then none stands out.
     if not others or median(others) < _RELATED:
         return
     heads = [name for name in fresh if is_head(name) and not pair.is_vocabulary(name)]
-    layers = [name for name in fresh if name not in heads and name not in grown]
+    explained = {*heads, *grown(pair), *(n for each in idle_experts_pair(pair) for n in each.names)}
+    layers = [name for name in fresh if name not in explained]
     if layers := [*layers, *_reset_norms(pair)]:
         yield claim(
             "warning",
@@ -112,7 +84,7 @@ def _whole_model(pair: PairEvidence) -> list[str]:
     judged = _judged(pair)
     names = [n for n in judged if _is_uncorrelated(pair.lineages[n], pair.tensors[n].values)]
     is_most = len(names) >= max(2, _MOST_LAYERS * len(judged))
-    return names if is_most and not _grown_together(pair) else []
+    return names if is_most and not grown_together(pair) else []
 
 
 def _is_uncorrelated(own: Lineage, values: int) -> bool:
@@ -130,8 +102,12 @@ def _is_fresh(tensor: TensorFigures) -> bool:
     # A layer that starts near zero loses its correlation too, but its start is still in it.
     error = own.growth / math.sqrt(tensor.values)
     is_gone = own.kept + 3 * error < 0.7
-    # One that decay has worn down to nothing was not drawn at all.
-    return is_gone and own.growth > 0.02 and _is_uncorrelated(own, tensor.values)
+    # One that decay has worn down to nearly nothing was not drawn at all.
+    return (
+        is_gone
+        and (own.growth > 0.02 or not tensor.max_abs_after)
+        and _is_uncorrelated(own, tensor.values)
+    )
 
 
 def _reset_norms(pair: PairEvidence) -> Iterator[str]:
@@ -149,31 +125,3 @@ def _is_at_one(tensor: TensorFigures) -> bool:
     off = max(abs((size or 0) - 1) for size in (tensor.mean_abs_after, tensor.max_abs_after))
     # A young norm wanders about 1 by itself.
     return tensor.mean_delta > max(3 * off, 0.02)
-
-
-def _grown(pair: PairEvidence) -> dict[str, float]:
-    has_grown = any(own.growth >= _GROWTH for own in pair.lineages.values())
-    if not has_grown or pair.diverged or _whole_model(pair):
-        return {}
-    return _grown_together(pair) or {
-        name: own.growth
-        for name, own in pair.lineages.items()
-        if own.growth >= _GROWTH_ALONE and (pair.tensors[name].mean_abs_after or 0) >= 1
-    }
-
-
-def _grown_together(pair: PairEvidence) -> dict[str, float]:
-    judged: Mapping[str, Lineage] = {
-        name: own for name, own in pair.lineages.items() if not starts_at_zero(name)
-    }
-    moved = [name for name in judged if pair.tensors[name].changed]
-    if not any(judged[name].growth >= _GROWTH for name in moved):
-        return {}
-    usual = median(pair.tensors[name].mean_abs_before or 0.0 for name in judged)
-    grown = {
-        name: judged[name].growth
-        for name in moved
-        if judged[name].growth >= _GROWTH
-        and (pair.tensors[name].mean_abs_after or 0) >= _GROWTH / 2 * usual
-    }
-    return grown if len(grown) >= max(2, len(moved) / 2) else {}

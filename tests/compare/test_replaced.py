@@ -141,6 +141,15 @@ def test_statistics_may_follow_a_layer_that_learns(affine):
     assert found(*train(model, 3, (8, 3, 4, 4))) == []
 
 
+def test_a_bias_that_batch_norm_cancels_may_decay():
+    before = convnet().state_dict()
+    after = tuned(before) | {"0.0.bias": 0.9 * before["0.0.bias"]}
+    assert found(before, after) == []
+    assert found(before, after | {"0.0.weight": 0.9 * before["0.0.weight"]}) == [
+        ("decay-only", "warning")
+    ]
+
+
 def test_statistics_that_moved_under_a_new_head():
     model = convnet()
     model[0].requires_grad_(False)

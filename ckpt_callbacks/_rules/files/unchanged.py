@@ -1,6 +1,6 @@
 """Rules on two checkpoints between which nothing has moved, or only by decay."""
 
-from ckpt_callbacks._core.model.roles import is_adapter, zero_partners
+from ckpt_callbacks._core.model.roles import is_adapter, weight_names, zero_partners
 from ckpt_callbacks._core.text import counted, listed
 from ckpt_callbacks._rules.declarations import declared_names
 from ckpt_callbacks._rules.file_evidence import FileEvidence, PairEvidence, zero_adapters
@@ -60,7 +60,8 @@ DECAY_ONLY = Rule(
     meaning=(
         "Every value was multiplied by the same factor just under 1, which is what weight decay "
         "does when the gradient is zero. Such tensors count as changed, but learned nothing. "
-        "LoRA's A in the first step, while B is still zero, is not reported."
+        "LoRA's A in the first step, while B is still zero, is not reported. Nor is a bias whose "
+        "weight learns, as before a BatchNorm."
     ),
     example="labels[:] = -100  # every label masked, so AdamW only applies its decay",
     fix="Find out why the gradient is zero: masked labels, a loss weight of 0 or a closed gate.",
@@ -136,6 +137,8 @@ def decay_only(pair: PairEvidence) -> Claims:
     # A has no gradient while its B is zero, which is healthy at first and reported after.
     partners = zero_partners(pair.tensors).items()
     waiting = {name for name, partner in partners if pair.tensors[partner].max_abs_before == 0}
+    # A norm or a softmax cancels a bias, whose weight learns all the same.
+    explained |= {n for n in shrunk if any(w in pair.learning for w in weight_names(n))}
     names = [name for name in shrunk if name not in explained and name not in waiting]
     if not names:
         return

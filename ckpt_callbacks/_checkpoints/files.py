@@ -31,6 +31,7 @@ class Bytes(ABC):
     budget: limits.Budget
     # Reading through a gap of this many bytes costs about as much as one more read.
     cheap_gap = sys.maxsize
+    is_deflated = False
 
     @abstractmethod
     def read_into(self, offset: int, target: memoryview) -> None:

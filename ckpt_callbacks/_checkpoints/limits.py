@@ -11,13 +11,13 @@ MAX_FOLDER_DEPTH = 5
 
 # Views and compression let a small file declare endless work. Deflate itself stops near 1,032.
 MAX_EXPANSION = 1_100
-EXPANSION_ALLOWANCE_BYTES = 2**30
+EXPANSION_ALLOWANCE_BYTES = 2**27
 
 # Parsing is counted in units. One stands for 32 bytes of memory or a third of a microsecond.
 MAX_WORK = 5_000_000
 MAX_WORK_PER_TENSOR = 256
 MAX_WORK_FOR_SIZE = 24_000_000
-BYTES_PER_UNIT = 256  # What can be read or inflated in that time.
+_STORED_BYTES_PER_UNIT, _INFLATED_BYTES_PER_UNIT = 256, 128
 _WORK_IN_A_TINY_FILE, _WORK_PER_BYTE = 1_000_000, 16
 _LEAST_TENSOR_BYTES = 8  # Even deflate leaves this much of a tensor's name and position.
 
@@ -54,6 +54,9 @@ class Budget:
                 "the work of parsing it, for the tensors that it stores,", self._spent, self._limit
             )
 
+    def spend_on_inflating(self, size: int) -> None:
+        self.spend(size // _INFLATED_BYTES_PER_UNIT)
+
     def could_spend(self, units: int, more_tensors: int) -> bool:
         return self._spent + units <= self._allowed_work() + more_tensors * MAX_WORK_PER_TENSOR
 
@@ -68,7 +71,7 @@ class Budget:
     def _allowed_work(self) -> int:
         for_size = min(
             _WORK_IN_A_TINY_FILE + _WORK_PER_BYTE * self._bytes,
-            MAX_WORK + self._bytes // BYTES_PER_UNIT,
+            MAX_WORK + self._bytes // _STORED_BYTES_PER_UNIT,
             MAX_WORK_FOR_SIZE,
         )
         return for_size + MAX_WORK_PER_TENSOR * self._stored_tensors

@@ -31,4 +31,5 @@ def _without_long_log(data: bytes) -> bytes:
     closing_mark = indent + b"]" if indent.isspace() else b"}]"
     if (end := data.find(closing_mark, key)) < 0:
         return data
-    return data[:key] + b'"log_history": []' + data[end + len(closing_mark) :]
+    view = memoryview(data)
+    return b'"log_history": []'.join((view[:key], view[end + len(closing_mark) :]))

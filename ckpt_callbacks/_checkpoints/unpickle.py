@@ -194,7 +194,8 @@ class Unpickler:
         if count > _LONGEST_STRING:
             self._source.require(self.position, count)
             self._stream.seek(count, io.SEEK_CUR)
-            self.budget.spend(count // limits.BYTES_PER_UNIT)  # It may have to be inflated.
+            if self._source.is_deflated:
+                self.budget.spend_on_inflating(count)
             return b""
         if count > 31:
             self.budget.spend(count // 32)

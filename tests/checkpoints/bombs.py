@@ -109,6 +109,20 @@ def view_that_overlaps_itself(folder, size):
 
 
 @bomb
+def value_repeated_by_a_view(folder, size):
+    return save({"w": torch.ones(1, dtype=torch.uint8).expand(2**30)}, folder / "model.pt")
+
+
+@bomb
+def deflated_zeros_in_a_pickle(folder, size):
+    archive = zipfile.ZipFile(folder / "model.pt", "w", zipfile.ZIP_DEFLATED)
+    with archive, archive.open("a/data.pkl", "w") as member:
+        for _ in range(10):
+            member.write(b"B" + struct.pack("<I", size) + bytes(size))
+    return folder / "model.pt"
+
+
+@bomb
 def legacy_pickle(folder, size):
     save_legacy({}, buffer := io.BytesIO())
     (folder / "model.pt").write_bytes(buffer.getvalue()[:15] + repeated(b"}", size))

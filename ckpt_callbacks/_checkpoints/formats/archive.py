@@ -110,8 +110,8 @@ class _Member(Bytes):
             raise FormatError("the zip file uses a compression other than deflate; repack it")
         extra = entry[_ENTRY.size :]
         file.budget.spend(len(extra) // 4)
-        self.size, self._stored_size, self._header = _widened((size, stored_size, header), extra)
-        file.require(self._header, self._stored_size)
+        self.size, self.stored_size, self._header = _widened((size, stored_size, header), extra)
+        file.require(self._header, self.stored_size)
         self._file, self.path, self.budget = file, file.path, file.budget
         self.is_deflated = method == zipfile.ZIP_DEFLATED
         if not self.is_deflated:
@@ -125,7 +125,7 @@ class _Member(Bytes):
         if magic != ZIP_MAGIC:
             raise FormatError("the file is damaged: a zip member is not where it should be")
         start = self._header + _LOCAL_HEADER.size + name_length + extra_length
-        return Window(self._file, start, self._stored_size)
+        return Window(self._file, start, self.stored_size)
 
     def read_into(self, offset: int, target: memoryview) -> None:
         self.require(offset, len(target))

@@ -27,9 +27,9 @@ def read_bundle(archive: Archive, read: Callable[[Bytes], Any]) -> dict[str, Any
     folder = ""
     for match in _weights_in(archive):
         member, folder = archive[match[0]], match["folder"] or ""
-        # To reach the directory of a deflated zip, all of it is inflated.
-        inflating = member.size // limits.BYTES_PER_UNIT if member.is_deflated else 0
-        member.budget.spend(_WORK_PER_MEMBER + inflating)
+        member.budget.spend(_WORK_PER_MEMBER)
+        if member.is_deflated:  # The way to its own directory leads through all of it.
+            member.budget.spend_on_inflating(max(0, member.size - member.stored_size))
         if (found := read(member)) is not None:
             content[match["stem"].replace(".", "_")] = found  # A dot would make it a layer.
     if not content:

@@ -100,6 +100,6 @@ class _Modules:
                 for head in _CLASS_HEAD.finditer(b"\n" + source.read(0, source.size)):
                     self._budget.spend(_WORK_PER_MODULE + len(head[0]) // 2)
                     name, *lists = (text.decode(errors="replace") for text in head.groups(b""))
-                    listed = set("".join(lists).split('"')[1::2])
+                    listed = {item[1:] for item in "".join(lists).split('", ')}
                     classes[name] = None if head[3] is None else listed
         return self._sources[module]

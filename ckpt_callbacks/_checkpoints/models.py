@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from ckpt_callbacks._checkpoints import limits, naming
+from ckpt_callbacks._checkpoints.pickled import Instance, mapping
 from ckpt_callbacks._checkpoints.steps import step_from_content
 from ckpt_callbacks._checkpoints.tensors import StoredTensor
 from ckpt_callbacks._checkpoints.tree import Branch, Leaf, is_optimizer, tensor_tree
-from ckpt_callbacks._checkpoints.unpickle import Instance, mapping
 from ckpt_callbacks._errors import CheckpointError
 from ckpt_callbacks._files.faults import NotWeightsError, fault, some
 

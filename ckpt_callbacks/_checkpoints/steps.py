@@ -4,8 +4,8 @@ import os
 import re
 from typing import Any
 
+from ckpt_callbacks._checkpoints.pickled import attributes, mapping
 from ckpt_callbacks._checkpoints.tensors import StoredTensor
-from ckpt_callbacks._checkpoints.unpickle import attributes, mapping
 from ckpt_callbacks._files import paths
 
 # A label starts a word, or a capital does: `timestep50` has no step, `globalStep50` has.

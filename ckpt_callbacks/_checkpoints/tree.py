@@ -8,8 +8,8 @@ from itertools import chain
 from typing import Any
 
 from ckpt_callbacks._checkpoints import limits
+from ckpt_callbacks._checkpoints.pickled import Instance, attributes, mapping
 from ckpt_callbacks._checkpoints.tensors import StoredTensor, Unreadable
-from ckpt_callbacks._checkpoints.unpickle import Instance, attributes, mapping
 
 Leaf = StoredTensor | Unreadable
 

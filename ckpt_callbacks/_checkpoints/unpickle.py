@@ -8,13 +8,11 @@ import io
 import pickletools
 import struct
 import sys
-from collections import ChainMap
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any
 
-from ckpt_callbacks._checkpoints import limits
 from ckpt_callbacks._checkpoints.files import Bytes
+from ckpt_callbacks._checkpoints.pickled import Global, Instance
 from ckpt_callbacks._files.faults import TRUNCATED, FormatError
 
 # A longer string is no name: it is an array or a vocabulary, and is skipped unread.
@@ -37,25 +35,6 @@ _WORK = {
     for name in names.split()
 }
 _DAMAGED = "the file's pickle is damaged"
-
-
-@dataclass(frozen=True, slots=True)
-class Global:
-    """A class or function, by name only."""
-
-    module: str
-    name: str
-
-
-@dataclass(eq=False, repr=False, slots=True)
-class Instance:
-    """What a call would have been given, and what would have been put into its result."""
-
-    maker: Any
-    arguments: Any
-    state: Any = None
-    items: dict[Any, Any] = field(default_factory=dict)
-    elements: list[Any] = field(default_factory=list)
 
 
 class Unpickler:
@@ -241,21 +220,6 @@ class Unpickler:
     def _as_dict(self, pairs: tuple[Any, ...]) -> dict[Any, Any]:
         self.budget.spend(len(pairs))
         return dict(zip(map(_cheap_to_hash, pairs[::2]), pairs[1::2], strict=True))
-
-
-def attributes(value: Any) -> Mapping[Any, Any]:
-    """What a pickled object would have had in its ``__dict__`` and its slots."""
-    state = value.state if isinstance(value, Instance) else None
-    if isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict):
-        return ChainMap(state[1], state[0]) if isinstance(state[0], dict) else state[1]
-    return state if isinstance(state, dict) else {}
-
-
-def mapping(value: Any) -> dict[Any, Any]:
-    """The items of a dict, or of a pickled subclass of one."""
-    if isinstance(value, Instance):
-        return value.items
-    return value if isinstance(value, dict) else {}
 
 
 def _is_item(pair: Any) -> bool:

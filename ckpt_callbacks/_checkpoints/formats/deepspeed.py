@@ -15,6 +15,7 @@ from ckpt_callbacks._checkpoints.files import OpenFiles, open_file, read_whole
 from ckpt_callbacks._checkpoints.formats.detect import read_file
 from ckpt_callbacks._checkpoints.formats.shards import open_listed
 from ckpt_callbacks._checkpoints.formats.torch_file import as_shape
+from ckpt_callbacks._checkpoints.pickled import mapping
 from ckpt_callbacks._checkpoints.tensors import (
     WORK_PER_TENSOR,
     Raw,
@@ -22,7 +23,6 @@ from ckpt_callbacks._checkpoints.tensors import (
     StoredTensor,
     whole_numbers,
 )
-from ckpt_callbacks._checkpoints.unpickle import mapping
 from ckpt_callbacks._files import paths
 from ckpt_callbacks._files.faults import FormatError, blaming, fault
 

@@ -13,9 +13,10 @@ from ckpt_callbacks._checkpoints.formats.chunks import Chunk, ChunkedTensor
 from ckpt_callbacks._checkpoints.formats.detect import read_file
 from ckpt_callbacks._checkpoints.formats.shards import open_listed
 from ckpt_callbacks._checkpoints.formats.torch_file import as_shape
+from ckpt_callbacks._checkpoints.pickled import Instance, attributes, mapping
 from ckpt_callbacks._checkpoints.steps import STEP_KEYS
 from ckpt_callbacks._checkpoints.tensors import Shape, StoredTensor, Unreadable, whole_numbers
-from ckpt_callbacks._checkpoints.unpickle import Instance, Unpickler, attributes, mapping
+from ckpt_callbacks._checkpoints.unpickle import Unpickler
 from ckpt_callbacks._errors import CheckpointError
 from ckpt_callbacks._files import paths
 from ckpt_callbacks._files.faults import FormatError, blaming, fault

@@ -8,7 +8,7 @@ from typing import Any
 from ckpt_callbacks._checkpoints.files import File, OpenFiles, open_file, read_whole
 from ckpt_callbacks._checkpoints.formats.detect import read_file
 from ckpt_callbacks._checkpoints.json_text import parse_json
-from ckpt_callbacks._checkpoints.unpickle import mapping
+from ckpt_callbacks._checkpoints.pickled import mapping
 from ckpt_callbacks._errors import CheckpointError
 from ckpt_callbacks._files import paths
 from ckpt_callbacks._files.faults import FormatError, blaming, fault, some

@@ -10,6 +10,7 @@ from ckpt_callbacks._checkpoints import limits
 from ckpt_callbacks._checkpoints.dtypes import DTYPES
 from ckpt_callbacks._checkpoints.files import Bytes, Window
 from ckpt_callbacks._checkpoints.formats.archive import Archive
+from ckpt_callbacks._checkpoints.pickled import Global, mapping
 from ckpt_callbacks._checkpoints.tensors import (
     WORK_PER_TENSOR,
     SignedView,
@@ -17,7 +18,7 @@ from ckpt_callbacks._checkpoints.tensors import (
     Unreadable,
     whole_numbers,
 )
-from ckpt_callbacks._checkpoints.unpickle import Global, Unpickler, mapping
+from ckpt_callbacks._checkpoints.unpickle import Unpickler
 from ckpt_callbacks._files.faults import FormatError
 
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")

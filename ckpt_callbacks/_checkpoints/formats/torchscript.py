@@ -10,9 +10,9 @@ from typing import Any
 from ckpt_callbacks._checkpoints import limits
 from ckpt_callbacks._checkpoints.formats.archive import Archive
 from ckpt_callbacks._checkpoints.formats.torch_file import read_record
+from ckpt_callbacks._checkpoints.pickled import Global, Instance, attributes
 from ckpt_callbacks._checkpoints.tensors import StoredTensor, Unreadable
 from ckpt_callbacks._checkpoints.tree import Leaf
-from ckpt_callbacks._checkpoints.unpickle import Global, Instance, attributes
 from ckpt_callbacks._files.faults import FormatError, NotWeightsError, fault
 
 _MODULE = Global("torch.jit", "ScriptModule")

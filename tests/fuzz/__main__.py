@@ -1,8 +1,8 @@
 """Fuzz the checkpoint readers, guided by coverage: python -m tests.fuzz [libFuzzer's arguments]
 
 An input's first byte chooses a target. Inputs are kept in build/fuzz, and so is each one that
-raises the wrong exception, gives an unprintable message, or takes too much time or memory. Name
-such a file to run it again.
+raises the wrong exception, gives an unprintable message, reads otherwise than the format's own
+library, or takes too much time or memory. Name such a file to run it again.
 """
 
 import hashlib

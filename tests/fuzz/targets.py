@@ -17,6 +17,7 @@ from ckpt_callbacks._checkpoints.formats.detect import has_known_format
 from tests.checkpoints import helpers
 from tests.checkpoints.helpers import AsPython2, save, weights
 from tests.checkpoints.test_deepspeed_folders import save_stage_3
+from tests.fuzz import libraries
 
 _MOST_VALUES = 2**20
 
@@ -33,6 +34,10 @@ class Target:
         self.file.write_bytes(self.wrap(data))
         if self.file.suffix == ".zip":
             has_known_format(str(self.file))
+        if self.file.name in ("safetensors", "header"):
+            libraries.agree_on_safetensors(self.file)
+        if self.file.name in ("zip", "deflated", "agent.zip"):
+            libraries.agree_on_zip(self.file)
         try:
             with open_checkpoint(self.checkpoint) as checkpoint:
                 for tensor in list(checkpoint.tensors.values())[:50]:

@@ -69,11 +69,15 @@ class Verdict:
         outcome = self.outcome
         total = len(self.categories) - len(outcome.frozen)
         noun = "trainable tensor" if self.is_live else "tensor"
+        # NaN within the first window hides whatever was learned before it.
+        is_hidden = bool(outcome.non_finite) and not self.learned
         text = f"{self.learned:,} of {counted(total, noun)} learned"
+        if is_hidden:
+            text = f"{len(outcome.non_finite):,} of {counted(total, noun)} turned NaN or Inf"
         if self.first_step is not None and self.step is not None:
             text += f" in steps {self.first_step:,} to {self.step:,}"
         if stopped := len(outcome.stopped_names):
             text += f"; {stopped:,} then stopped"
-        if outcome.non_finite:
+        if outcome.non_finite and not is_hidden:
             text += f"; {len(outcome.non_finite):,} ended with NaN or Inf"
         return text

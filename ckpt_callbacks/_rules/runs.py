@@ -39,8 +39,8 @@ PACE_DIFFERS = Rule(
     name="pace-differs",
     summary="A layer moves at least twice as far in one run as in the other.",
     level=(
-        "warning if the learning rate differs too, from 3 times as far over half the run, and "
-        "from 10 times as far; else info"
+        "warning if the learning rate differs too, if the layer moves 3 times as far for half of "
+        "the run, or if it moves 10 times as far; otherwise info"
     ),
     meaning=(
         "A module's pace is the mean change of its values between two checks. One layer that "

@@ -165,3 +165,8 @@ def test_a_mask_of_inf_in_a_checkpoint_is_no_fault():
     mask = {"attn.mask": torch.full((2, 2), -torch.inf).triu(1)}
     check = compare({"fc.weight": ONE} | mask, {"fc.weight": ONE.flip(0)} | mask)
     assert History.of([check]).verdict.level == "ok"
+
+
+def test_nan_in_the_first_window_is_not_called_a_failure_to_learn(capsys):
+    train("nan", 8, {4: lambda model, _: model.head.weight.data.fill_(torch.nan)})
+    assert "trainable tensors turned NaN or Inf in steps 0 to 8\n" in closing(capsys)

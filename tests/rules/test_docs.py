@@ -28,7 +28,9 @@ PUBLIC_NAMES = """
 
 
 # Calls, flags and snake_case names, which Markdown would otherwise read as emphasis.
-_CODE = re.compile(r"`[^`]*`|(?:\.?\w[\w.]*\((?:[^()]|\([^()]*\))*\)|\w+_\w*(?:=\w+)?|--[a-z-]+)")
+_CODE = re.compile(
+    r"`[^`]*`|(?:\.?\w[\w.]*\((?:[^()]|\([^()]*\))*\)|\w+_\w*(?:=\w+|=\{[^}]*\})?|--[a-z-]+)"
+)
 
 
 def rules_markdown():

@@ -43,7 +43,7 @@ TINY_UPDATES = Rule(
 def few_updated(pair: PairEvidence) -> Claims:
     if len(pair.moved) == len(pair.trainable) or pair.factors:
         return
-    explained = declared_names(pair)
+    explained = declared_names(pair) | set(pair.resized)
     adapters = {n: t for n, t in pair.trainable.items() if is_adapter(n, t.kind)}
     judged = {n: t for n, t in (adapters or pair.trainable).items() if n not in explained}
     moved = [name for name, tensor in judged.items() if tensor.changed]

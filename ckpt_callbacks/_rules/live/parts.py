@@ -28,9 +28,9 @@ IDLE_EXPERTS = Rule(
     name="idle-experts",
     summary="A quarter or more of a layer's experts have long had no gradient.",
     level=(
-        "warning after 5 x patience_steps, after half of that if they have never had one, and "
-        "after twice patience_steps if the run ends. In files, when they stood still or only "
-        "decayed. A single expert is not reported"
+        "warning once they have been idle for 5 x patience_steps. Half of that is enough if they "
+        "have never had a gradient, and 2 x patience_steps when the run ends. In files, a warning "
+        "if they stood still or only decayed. A single expert is not reported"
     ),
     meaning=(
         "The router sends them no tokens, so the layer is smaller than it looks. Experts may be "

@@ -89,7 +89,10 @@ COPY_INCOMPLETE = Rule(
         "A module with the names and shapes of one that trains is updated, and some of its "
         "tensors never move although their sources do."
     ),
-    example="for mean, new in zip(ema.head.parameters(), model.head.parameters()):",
+    example=(
+        "for mean, new in zip(ema.head.parameters(), model.head.parameters()):  # not the body\n"
+        "    mean.lerp_(new, 0.01)"
+    ),
     fix="Update every tensor of the copy, keep it in float32, and copy the buffers too.",
     off_when="When the rest of the copy is never used.",
 )

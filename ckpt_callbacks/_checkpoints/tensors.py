@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -166,6 +167,7 @@ def boxes(shape: Shape, start: int, target: Raw) -> Iterator[tuple[Shape, Raw]]:
         start, target = start + count, target[count:]
 
 
+@lru_cache(maxsize=256)  # A model has few shapes.
 def row_major(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 

@@ -93,7 +93,7 @@ def _directory_place(file: Bytes) -> tuple[int, int]:
 def _widened(numbers: tuple[int, int, int], extra: bytes) -> Iterator[int]:
     """Numbers that do not fit in four bytes are in the zip64 field, in this order."""
     at = 0
-    while _IN_ZIP64 in numbers and extra[at : at + 2] not in (b"\x01\x00", b""):
+    while extra[at : at + 2] not in (b"\x01\x00", b""):
         at += 4 + int.from_bytes(extra[at + 2 : at + 4], "little")
     for number in numbers:
         if number == _IN_ZIP64 and at < len(extra):
@@ -108,9 +108,10 @@ class _Member(Bytes):
             raise FormatError("the zip file is encrypted")
         if method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise FormatError("the zip file uses a compression other than deflate; repack it")
-        extra = entry[_ENTRY.size :]
-        file.budget.spend(len(extra) // 4)
-        self.size, self.stored_size, self._header = _widened((size, stored_size, header), extra)
+        if _IN_ZIP64 in (numbers := (size, stored_size, header)):
+            file.budget.spend(len(entry) // 4)
+            size, stored_size, header = _widened(numbers, entry[_ENTRY.size :])
+        self.size, self.stored_size, self._header = size, stored_size, header
         file.require(self._header, self.stored_size)
         self._file, self.path, self.budget = file, file.path, file.budget
         self.is_deflated = method == zipfile.ZIP_DEFLATED

@@ -57,6 +57,15 @@ def test_an_agent_cut_after_an_inner_zip_is_truncated():
     assert "truncated" in refusal("a.zip")
 
 
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_a_member_cannot_declare_more_than_it_holds(compression):
+    repack(path := save(weights(), "a.pt"), compression=compression)
+    data = bytearray(path.read_bytes())
+    data[data.index(b"PK\x01\x02") + 27] = 0x7F  # The top byte of the first member's size.
+    path.write_bytes(data)
+    assert "declares more than it can hold" in refusal(path)
+
+
 def test_zips_that_hold_no_state_dict():
     assert "no state dicts" in refusal(zipped("a.zip", {"site.pth": "import os"}))
     inner = Path(save_agent(weights(), "b.zip")).read_bytes()

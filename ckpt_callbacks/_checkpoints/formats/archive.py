@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
+from ckpt_callbacks._checkpoints import limits
 from ckpt_callbacks._checkpoints.files import Bytes, Window
 from ckpt_callbacks._files.faults import TRUNCATED, FormatError
 
@@ -115,6 +116,8 @@ class _Member(Bytes):
         file.require(self._header, self.stored_size)
         self._file, self.path, self.budget = file, file.path, file.budget
         self.is_deflated = method == zipfile.ZIP_DEFLATED
+        if size > stored_size * (limits.MAX_EXPANSION if self.is_deflated else 1):
+            raise FormatError("the file is damaged: a zip member declares more than it can hold")
         if not self.is_deflated:
             self.cheap_gap = file.cheap_gap
 

@@ -51,6 +51,13 @@ def test_without_settings_the_step_is_in_the_name():
         assert checkpoint.step == 100
 
 
+def test_settings_that_cannot_be_inflated_leave_the_weights_readable():
+    with Path(save_agent(weights(), "a.zip", 70, zipfile.ZIP_DEFLATED)).open("r+b") as file:
+        file.seek(30 + len("data"))
+        file.write(b"\xff")
+    assert_same(load("a.zip"), weights())
+
+
 def test_an_agent_cut_after_an_inner_zip_is_truncated():
     data = Path(save_agent(weights(), "a.zip")).read_bytes()
     os.truncate("a.zip", data.index(b"PK\x05\x06") + 22)

@@ -174,7 +174,11 @@ class _Inflater:
     def _advance(self, most: int) -> bytes:
         cursor, most = self._cursor, min(most, _PIECE_BYTES)
         count = min(_PIECE_BYTES // 4, self._stored.size - cursor.consumed)
-        piece: bytes = cursor.zlib_state.decompress(self._stored.read(cursor.consumed, count), most)
+        data = self._stored.read(cursor.consumed, count)
+        try:
+            piece: bytes = cursor.zlib_state.decompress(data, most)
+        except zlib.error:
+            raise FormatError("the file is damaged: a member cannot be inflated") from None
         used = count - len(cursor.zlib_state.unconsumed_tail)
         if not piece and (cursor.zlib_state.eof or not used):
             raise FormatError("the file is damaged: a compressed member ends early")

@@ -91,7 +91,9 @@ def run(
     if gap := _gap(news, runs):
         console.tell(f"ckpt-callbacks run: {gap}")
     if status and _is_done(news):
-        console.tell(f"ckpt-callbacks run: ended by --steps, so its own status {status} is not kept.")
+        console.tell(
+            f"ckpt-callbacks run: ended by --steps, so its own status {status} is not kept."
+        )
         status = 0
     if status < 0:
         die_of(-status)

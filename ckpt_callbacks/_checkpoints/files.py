@@ -1,16 +1,19 @@
-"""Bytes by range. Never mmap: a mapped file that is truncated kills the process."""
+"""Local and remote files. Never mmap: a mapped file that is truncated kills the process."""
 
 import io
 import os
 import sys
 from abc import ABC, abstractmethod
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from ckpt_callbacks._checkpoints import limits
 from ckpt_callbacks._checkpoints.json_text import parse_json
 from ckpt_callbacks._checkpoints.links import Link
+from ckpt_callbacks._checkpoints.ranges import Bytes
 from ckpt_callbacks._files import paths
 from ckpt_callbacks._files.faults import TRUNCATED, DeletedError, FormatError, blaming, fault
 from ckpt_callbacks._files.read_ahead import Blocks, Ranges
@@ -19,47 +22,8 @@ LFS_POINTER = b"version https://git-lfs"
 LFS_CAUSE = "this is a Git LFS pointer, not the file itself; run `git lfs pull`"
 _CHANGED = "the file changed while it was being read"
 _DELETED = "it was deleted before it could be compared"
-_STREAM_BYTES = 2**16
+_MOST_HELD = 8  # for each thread
 _TAIL_BYTES = 2**12
-
-
-class Bytes(ABC):
-    """A file, or a part of one. Reads are thread-safe."""
-
-    path: str
-    size: int
-    budget: limits.Budget
-    # Reading through a gap of this many bytes costs about as much as one more read.
-    cheap_gap = sys.maxsize
-    is_deflated = False
-
-    @abstractmethod
-    def read_into(self, offset: int, target: memoryview) -> None:
-        """Fill all of ``target``, or raise."""
-
-    def read(self, offset: int, count: int) -> bytes:
-        self.require(offset, count)
-        buffer = bytearray(count)
-        self.read_into(offset, memoryview(buffer))
-        return bytes(buffer)
-
-    def require(self, offset: int, count: int) -> None:
-        if offset < 0 or count < 0 or offset + count > self.size:
-            raise fault(self.path, TRUNCATED)
-
-    def stream(self) -> io.BufferedReader:
-        return io.BufferedReader(_Stream(self), max(1, min(self.size, _STREAM_BYTES)))
-
-
-class Window(Bytes):
-    def __init__(self, whole: Bytes, offset: int, size: int) -> None:
-        whole.require(offset, size)
-        self.path, self.size, self.cheap_gap = whole.path, size, whole.cheap_gap
-        self._whole, self._offset, self.budget = whole, offset, whole.budget
-
-    def read_into(self, offset: int, target: memoryview) -> None:
-        self.require(offset, len(target))
-        self._whole.read_into(self._offset + offset, target)
 
 
 class File(Bytes):
@@ -73,7 +37,7 @@ class File(Bytes):
 
 
 class LocalFile(File):
-    """Open only during a read. On NFS and Windows, an open file makes its owner's delete fail."""
+    """Open only while it is read: on NFS and Windows, an open file cannot be deleted."""
 
     cheap_gap = 2**14
 
@@ -92,17 +56,24 @@ class LocalFile(File):
     def read_into(self, offset: int, target: memoryview) -> None:
         if self.closed:
             raise fault(self.path, "the checkpoint has been closed")
-        with self._open() as handle:
-            handle.seek(offset)
-            while target and (count := handle.readinto(target)):
-                target = target[count:]
-            self._verify(os.fstat(handle.fileno()))
+        if (held := _held.get()) is None:
+            with reading_together():
+                return self.read_into(offset, target)
+        if (handle := held.get(self)) is None:
+            if len(held) == _MOST_HELD:
+                _release(held)
+            handle = held[self] = self._open()
+        handle.seek(offset)
+        while target and (count := handle.readinto(target)):
+            target = target[count:]
         if target:
+            self.verify(handle)
             raise fault(self.path, TRUNCATED)
+        return None
 
     def verify_unchanged(self) -> None:
         with self._open() as handle:
-            self._verify(os.fstat(handle.fileno()))
+            self.verify(handle)
 
     def close(self) -> None:
         super().close()
@@ -118,7 +89,8 @@ class LocalFile(File):
         except FileNotFoundError:
             raise fault(self.path, _DELETED, DeletedError) from None
 
-    def _verify(self, status: os.stat_result) -> None:
+    def verify(self, handle: io.FileIO) -> None:
+        status = os.fstat(handle.fileno())
         if status.st_size < self.size:
             raise fault(self.path, f"{_CHANGED}: it was truncated")
         if (
@@ -126,6 +98,30 @@ class LocalFile(File):
             or (status.st_ino, status.st_mtime_ns) != self._entry.version
         ):
             raise fault(self.path, _CHANGED)
+
+
+_held: ContextVar[dict[LocalFile, io.FileIO] | None] = ContextVar("held", default=None)
+
+
+@contextmanager
+def reading_together() -> Iterator[None]:
+    """This thread's reads share their open files, which are verified and closed at the end."""
+    held: dict[LocalFile, io.FileIO] = {}
+    token = _held.set(held)
+    try:
+        yield
+    finally:
+        _held.reset(token)
+        _release(held)
+
+
+def _release(held: dict[LocalFile, io.FileIO]) -> None:
+    with ExitStack() as stack:
+        handles = {file: stack.enter_context(handle) for file, handle in held.items()}
+        held.clear()
+        for file, handle in handles.items():
+            with blaming(file.path):
+                file.verify(handle)
 
 
 class RemoteFile(File):
@@ -208,30 +204,3 @@ def read_json(path: str, what: str) -> dict[str, Any]:
     """The object in a small JSON file. ``what`` names it in a ``CheckpointError``."""
     with closing(open_file(path)) as file, blaming(path):
         return parse_json(read_whole(file), what, file.budget)
-
-
-class _Stream(io.RawIOBase):
-    """The file interface that a buffered reader expects."""
-
-    def __init__(self, source: Bytes) -> None:
-        self._source, self._position = source, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._source.size)[whence]
-        if position < 0:
-            raise OSError("seek before the start of the file")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        target = memoryview(buffer)[: max(0, self._source.size - self._position)]
-        if target:
-            self._source.read_into(self._position, target)
-        self._position += len(target)
-        return len(target)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ckpt_callbacks._checkpoints import limits
-from ckpt_callbacks._checkpoints.files import Bytes
+from ckpt_callbacks._checkpoints.ranges import Bytes
 from ckpt_callbacks._files.faults import FormatError, blaming
 
 Shape = tuple[int, ...]

@@ -11,8 +11,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ckpt_callbacks._checkpoints.files import Bytes
 from ckpt_callbacks._checkpoints.pickled import Global, Instance
+from ckpt_callbacks._checkpoints.ranges import Bytes
 from ckpt_callbacks._files.faults import TRUNCATED, FormatError
 
 # A longer string is no name: it is an array or a vocabulary, and is skipped unread.

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ckpt_callbacks._checkpoints.files import reading_together
 from ckpt_callbacks._compare.tensors import AnyTensor, Pair, Shifted, count, read
 from ckpt_callbacks._core.figures import Total, Totals, merge_by_owner
 from ckpt_callbacks._diff.fused import expect_work
@@ -20,7 +21,7 @@ from ckpt_callbacks._diff.readable import readable
 #: Called with the share of the work that is done.
 Progress = Callable[[float], None]
 
-_BUFFER_BYTES = 8 << 20  # each read opens its file, which shows in the time below this size
+_BUFFER_BYTES = 4 << 20
 _ALIGNMENT = 64
 # torch has threads of its own, so without numba a second worker only keeps the reading going.
 _MOST_WORKERS, _MOST_WORKERS_WITH_TORCH = 6, 2
@@ -80,7 +81,9 @@ def _measured(
     def work(batch: list[Piece]) -> tuple[list[Piece], Totals]:
         if not hasattr(local, "buffers"):
             local.buffers = torch.empty(2, _BUFFER_BYTES, dtype=torch.uint8, device="cpu")
-        return batch, measure(_load(pairs, batch, local.buffers), threshold, threaded=False)
+        with reading_together():
+            values = _load(pairs, batch, local.buffers)
+        return batch, measure(values, threshold, threaded=False)
 
     with ThreadPoolExecutor(workers, "ckpt-callbacks") as pool:
         # A short queue, so that an error or Ctrl-C has little to wait for.

@@ -38,7 +38,7 @@ def save_stage_3(trained, frozen, folder, ranks, prefix):
         save({"optimizer_state_dict": optimizer}, f"{folder}/{prefix}{stem}_optim_states.pt")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_latest_chooses_the_save(encoding):
     for step in (10, 20, 30):
         save_stage_2(weights(float(step)), f"run/global_step{step}", step)

@@ -15,7 +15,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from ckpt_callbacks._checkpoints import limits
-from ckpt_callbacks._checkpoints.files import Bytes, Window
+from ckpt_callbacks._checkpoints.ranges import Bytes, Window
 from ckpt_callbacks._files.faults import TRUNCATED, FormatError
 
 ZIP_MAGIC = b"PK\x03\x04"

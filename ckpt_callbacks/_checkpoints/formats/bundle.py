@@ -6,10 +6,11 @@ from contextlib import suppress
 from typing import Any
 
 from ckpt_callbacks._checkpoints import limits
-from ckpt_callbacks._checkpoints.files import Bytes, read_whole
+from ckpt_callbacks._checkpoints.files import read_whole
 from ckpt_callbacks._checkpoints.formats.archive import Archive, first_name
 from ckpt_callbacks._checkpoints.formats.torch_file import root_of
 from ckpt_callbacks._checkpoints.json_text import parse_json
+from ckpt_callbacks._checkpoints.ranges import Bytes
 from ckpt_callbacks._checkpoints.steps import is_numbered
 from ckpt_callbacks._files.faults import FormatError, NotWeightsError, fault
 

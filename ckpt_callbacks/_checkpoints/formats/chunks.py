@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ckpt_callbacks._checkpoints.files import Bytes
 from ckpt_callbacks._checkpoints.formats.detect import read_file
+from ckpt_callbacks._checkpoints.ranges import Bytes
 from ckpt_callbacks._checkpoints.tensors import Raw, Shape, StoredTensor, StridedTensor, boxes
 from ckpt_callbacks._files.faults import FormatError, blaming
 

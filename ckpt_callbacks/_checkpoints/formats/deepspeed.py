@@ -5,6 +5,7 @@ this. Under stage 3 the weights exist only as slices of each rank's flat fp32 gr
 pipeline saves one file for each layer.
 """
 
+import json
 import math
 import re
 from collections.abc import Sequence
@@ -34,7 +35,8 @@ _LAYER = re.compile(r"layer_(?P<layer>\d+)-(?P<slice>model(_\d+)?)-model_states\
 def latest_tag(path: str) -> str:
     """The subfolder that DeepSpeed's ``latest`` file names."""
     with closing(open_file(path)) as file, blaming(path):
-        return read_whole(file).decode("utf-8-sig", "backslashreplace").strip()
+        data = read_whole(file)
+    return data.decode(json.detect_encoding(data), "backslashreplace").strip()
 
 
 def is_partitioned(name: str) -> bool:

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any
 
-from ckpt_callbacks._checkpoints.files import LFS_CAUSE, LFS_POINTER, Bytes, open_file
+from ckpt_callbacks._checkpoints.files import LFS_CAUSE, LFS_POINTER, open_file
 from ckpt_callbacks._checkpoints.formats import bundle
 from ckpt_callbacks._checkpoints.formats.archive import ZIP_MAGIC, Archive
 from ckpt_callbacks._checkpoints.formats.safetensors_file import read_safetensors
 from ckpt_callbacks._checkpoints.formats.torch_file import LEGACY_MAGIC, read_legacy, root_of
 from ckpt_callbacks._checkpoints.formats.torchscript import read_torch_zip
+from ckpt_callbacks._checkpoints.ranges import Bytes
 from ckpt_callbacks._errors import CheckpointError
 from ckpt_callbacks._files.faults import TRUNCATED, NotWeightsError, blaming, fault
 

@@ -8,12 +8,13 @@ from typing import Any
 
 from ckpt_callbacks._checkpoints import limits
 from ckpt_callbacks._checkpoints.dtypes import DTYPES
-from ckpt_callbacks._checkpoints.files import Bytes, OpenFiles, Window
+from ckpt_callbacks._checkpoints.files import OpenFiles
 from ckpt_callbacks._checkpoints.formats.chunks import Chunk, ChunkedTensor
 from ckpt_callbacks._checkpoints.formats.detect import read_file
 from ckpt_callbacks._checkpoints.formats.shards import open_listed
 from ckpt_callbacks._checkpoints.formats.torch_file import as_shape
 from ckpt_callbacks._checkpoints.pickled import Instance, attributes, mapping
+from ckpt_callbacks._checkpoints.ranges import Bytes, Window
 from ckpt_callbacks._checkpoints.steps import STEP_KEYS
 from ckpt_callbacks._checkpoints.tensors import Shape, StoredTensor, Unreadable, whole_numbers
 from ckpt_callbacks._checkpoints.unpickle import Unpickler

@@ -8,8 +8,8 @@ from typing import Any
 
 from ckpt_callbacks._checkpoints import limits
 from ckpt_callbacks._checkpoints.dtypes import DTYPES
-from ckpt_callbacks._checkpoints.files import Bytes
 from ckpt_callbacks._checkpoints.json_text import json_work, parse_json
+from ckpt_callbacks._checkpoints.ranges import Bytes
 from ckpt_callbacks._checkpoints.tensors import (
     WORK_PER_TENSOR,
     StridedTensor,

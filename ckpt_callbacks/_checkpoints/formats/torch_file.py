@@ -8,9 +8,9 @@ import torch
 
 from ckpt_callbacks._checkpoints import limits
 from ckpt_callbacks._checkpoints.dtypes import DTYPES
-from ckpt_callbacks._checkpoints.files import Bytes, Window
 from ckpt_callbacks._checkpoints.formats.archive import Archive
 from ckpt_callbacks._checkpoints.pickled import Global, mapping
+from ckpt_callbacks._checkpoints.ranges import Bytes, Window
 from ckpt_callbacks._checkpoints.tensors import (
     WORK_PER_TENSOR,
     SignedView,

@@ -10,10 +10,9 @@ from ckpt_callbacks._compare.tensors import is_matrix
 from ckpt_callbacks._compare.totals import Measured
 from ckpt_callbacks._core.figures import TensorFigures, Total, Totals, is_reshaped, tensor_figures
 from ckpt_callbacks._core.model.roles import LEAST_TOKENS
+from ckpt_callbacks._core.rows import LEAST_COLUMNS
 from ckpt_callbacks._rules.file_evidence import PairEvidence
 from ckpt_callbacks._rules.options import CompareOptions
-
-_LEAST_COLUMNS = 8
 
 
 def pair_evidence(
@@ -62,7 +61,7 @@ def _untrained_rows(
 ) -> dict[str, list[int]]:
     found = {}
     for name, tensor in tensors.items():
-        if len(tensor.shape) != 2 or tensor.shape[1] < _LEAST_COLUMNS:
+        if len(tensor.shape) != 2 or tensor.shape[1] < LEAST_COLUMNS:
             continue
         old, new = plan.pairs[name]
         if name in tables and new.shape[0] > old.shape[0] and is_matrix(new):

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from ckpt_callbacks._compare.sides import Side
@@ -76,14 +76,11 @@ def _layers(side: Side, other: Side) -> Mapping[str, Layer]:
 
 def _members(layer: Layer, fused_part: str) -> list[tuple[str, str]]:
     """The name and the part of each tensor that goes into a fused one, in order."""
-
-    def complete() -> Iterator[list[tuple[str, str]]]:
-        for parts in (*_PARTS.get(fused_part, ()), (fused_part,)):
-            numbers = range(len(layer.get(parts[0], ())))
-            if all(sorted(layer.get(part, ())) == list(numbers) for part in parts):
-                yield [(layer[part][number], part) for number in numbers for part in parts]
-
-    return next(filter(None, complete()), [])
+    for parts in (*_PARTS.get(fused_part, ()), (fused_part,)):
+        numbers = list(range(len(layer.get(parts[0], ()))))
+        if numbers and all(sorted(layer.get(part, ())) == numbers for part in parts):
+            return [(layer[part][number], part) for number in numbers for part in parts]
+    return []
 
 
 def _joined(tensors: list[AnyTensor], experts: int) -> Joined | None:

@@ -11,7 +11,7 @@ from ckpt_callbacks._compare.sides import Side
 from ckpt_callbacks._compare.streaming import measure_pairs
 from ckpt_callbacks._compare.tensors import AnyTensor, count, glimpse
 from ckpt_callbacks._core.figures import Total
-from ckpt_callbacks._core.model.names import respelt, without_module, without_peft
+from ckpt_callbacks._core.model.names import canonical, respelt, without_module, without_peft
 from ckpt_callbacks._core.text import counted, printable
 from ckpt_callbacks._errors import CheckpointError
 
@@ -51,7 +51,7 @@ def match(old: Side, new: Side) -> Matching:
         order = {name: place for place, name in enumerate(new.tensors)}
         matching.common = dict(sorted(matching.common.items(), key=lambda item: order[item[1][1]]))
     matching.pair_up(without_peft, without_peft)
-    matching.pair_up(_plain, _plain)
+    matching.pair_up(canonical, canonical)
     # A head may keep its name while the body gains a prefix, as with `transformer.` in GPT-2.
     if len(matching.common) < min(len(matching.only_before), len(matching.only_after)):
         _match_prefix(matching, old, new)
@@ -64,10 +64,6 @@ def match(old: Side, new: Side) -> Matching:
             "key (--key)."
         )
     return matching
-
-
-def _plain(name: str) -> str:
-    return respelt(without_peft(name))
 
 
 def _match_values(matching: Matching, old: Side, new: Side) -> None:
@@ -95,7 +91,7 @@ def _match_prefix(matching: Matching, old: Side, new: Side) -> None:
     spare = {old: matching.only_before, new: matching.only_after}
     votes: Counter[tuple[Side, str]] = Counter()
     for outer, inner in ((old, new), (new, old)):
-        shapes = {_plain(name): inner.tensors[name].shape for name in spare[inner]}
+        shapes = {canonical(name): inner.tensors[name].shape for name in spare[inner]}
         for name in spare[outer]:
             shape = outer.tensors[name].shape
             votes.update((outer, head) for head, rest in _splits(name) if shapes.get(rest) == shape)
@@ -107,15 +103,15 @@ def _match_prefix(matching: Matching, old: Side, new: Side) -> None:
         return
 
     def inside(name: str) -> str:
-        return _plain(name).removeprefix(prefix)
+        return canonical(name).removeprefix(prefix)
 
-    matching.pair_up(*((inside, _plain) if side is old else (_plain, inside)))
+    matching.pair_up(*((inside, canonical) if side is old else (canonical, inside)))
     which = "earlier" if side is old else "later"
     matching.notes.append(f"Names were matched without the {which} side's prefix '{prefix}'.")
 
 
 def _splits(name: str) -> Iterator[tuple[str, str]]:
-    segments = _plain(name).split(".")
+    segments = canonical(name).split(".")
     for depth in range(1, min(len(segments), _DEEPEST_PREFIX + 1)):
         if segments[depth - 1].isdigit():  # A layer's number is no wrapper.
             return

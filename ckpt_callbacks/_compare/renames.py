@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from ckpt_callbacks._compare.tensors import AnyTensor, correlations, is_matrix
+from ckpt_callbacks._compare.tensors import AnyTensor, is_matrix, which_are_alike
 from ckpt_callbacks._core.model.names import owner_of, respelt
 
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
@@ -22,7 +22,7 @@ def find_renames(old: Tensors, new: Tensors) -> dict[str, str]:
     ours, theirs = _candidates(old), _candidates(new)
     for place, names in ours.items():
         if (others := theirs.get(place)) and max(len(names), len(others)) <= _MOST_CANDIDATES:
-            alike = correlations([old[name] for name in names], [new[name] for name in others]) > 0
+            alike = which_are_alike([old[name] for name in names], [new[name] for name in others])
             # With two that fit, as a student and its teacher do, either could be meant.
             alike &= (alike.sum(0) == 1) & (alike.sum(1, keepdims=True) == 1)
             found |= {names[i]: others[j] for i, j in np.argwhere(alike).tolist()}

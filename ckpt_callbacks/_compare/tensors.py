@@ -56,8 +56,8 @@ def glimpse(tensor: AnyTensor) -> Tensor:
     return read(tensor, start, min(count(tensor), start + _GLIMPSED_VALUES)).cpu()
 
 
-def correlations(ours: Sequence[AnyTensor], theirs: Sequence[AnyTensor]) -> Raw:
-    """Of a glimpse of each with a glimpse of each, all of one size. 0 where it may be chance."""
+def which_are_alike(ours: Sequence[AnyTensor], theirs: Sequence[AnyTensor]) -> Raw:
+    """For each of ours and each of theirs, all of one size: whether glimpses of them correlate."""
 
     def unit_rows(tensors: Sequence[AnyTensor]) -> Raw:
         rows = np.stack([glimpse(tensor).double().numpy() for tensor in tensors])
@@ -65,14 +65,13 @@ def correlations(ours: Sequence[AnyTensor], theirs: Sequence[AnyTensor]) -> Raw:
         return np.asarray(rows / np.linalg.norm(rows, axis=1, keepdims=True))
 
     if count(ours[0]) < _LEAST_GLIMPSED:
-        return np.zeros((len(ours), len(theirs)))
+        return np.zeros((len(ours), len(theirs)), bool)
     with np.errstate(all="ignore"):
-        found = unit_rows(ours) @ unit_rows(theirs).T
-    return np.where(found > _CORRELATED, found, 0)
+        return np.asarray(unit_rows(ours) @ unit_rows(theirs).T > _CORRELATED)
 
 
 def are_alike(one: AnyTensor, other: AnyTensor) -> bool:
-    return bool(correlations([one], [other]).item())
+    return bool(which_are_alike([one], [other]).item())
 
 
 def is_matrix(tensor: AnyTensor) -> bool:

@@ -3,6 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
+LEAST_COLUMNS = 8  # in narrower tables, rows are alike by chance
+
 
 def zero_or_alike(rows: NDArray[np.float64], near: NDArray[np.float64]) -> NDArray[np.bool_]:
     """Each row that is within ``near`` of zero or of a neighbour, as added tokens' rows are."""

@@ -1,6 +1,5 @@
 """An adapter's own scaling, and whether it is plain LoRA at all."""
 
-import json
 import math
 import re
 from collections import defaultdict
@@ -11,6 +10,7 @@ from typing import Any
 
 from ckpt_callbacks._checkpoints.files import open_file, read_json
 from ckpt_callbacks._checkpoints.formats.detect import read_file
+from ckpt_callbacks._checkpoints.json_text import parse_json
 from ckpt_callbacks._files import paths
 from ckpt_callbacks._files.faults import fault, some
 
@@ -56,7 +56,7 @@ def read_configs(weights_path: str) -> dict[str, LoraConfig]:
         content = read_file(file) if weights_path.endswith(".safetensors") else {}
     components: dict[str, dict[str, Any]] = defaultdict(dict)
     header = content.get("__metadata__", {}).get(_DIFFUSERS_METADATA, "{}")
-    for key, value in json.loads(header).items():
+    for key, value in parse_json(header.encode(), _DIFFUSERS_METADATA, file.budget).items():
         component, _, field = key.rpartition(".")
         components[component][field] = value
     if not components and paths.segments(weights_path)[-1].startswith(_DIFFUSERS_FILE):

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from ckpt_callbacks._core.model.names import respelt, without_peft
+from ckpt_callbacks._core.model.names import canonical
 
 # transformers renames these on loading a vision model, and an adapter has the new names.
 _OLD_LAYERS = {
@@ -25,9 +25,9 @@ class Targets:
 
     def find(self, name: str) -> str | None:
         """Of those with its layer's numbers and its last module, the one that is most like it."""
-        ours, fits = _segments(name), {}
+        ours, fits = canonical(name).split("."), {}
         for other in self._by_place.get(_place(name), ()):
-            theirs = _segments(other)
+            theirs = canonical(other).split(".")
             short, long = sorted((ours, theirs), key=len)
             has_prefix = long[-len(short) :] == short
             overlap = len({*ours} & {*theirs}) / len({*ours, *theirs})
@@ -38,12 +38,8 @@ class Targets:
         return best[0] if len(best) == 1 else None
 
 
-def _segments(name: str) -> list[str]:
-    return respelt(without_peft(name)).split(".")
-
-
 def _place(name: str) -> tuple[str, ...]:
-    plain = ".".join(_segments(name))
+    plain = canonical(name)
     for old, new in _OLD_LAYERS.items():
         plain = re.sub(rf"(?<![^.]){old}(?=\.\w+$)", new, plain)
     segments = plain.split(".")

@@ -61,6 +61,11 @@ def without_peft(name: str) -> str:
     return _PEFT_PARTS.sub("", name)
 
 
+def canonical(name: str) -> str:
+    """Without peft's segments, and in today's spelling."""
+    return respelt(without_peft(name))
+
+
 def as_saved(name: str) -> str:
     """What is left of a name whichever wrappers and adapter the model was saved through."""
     return _UNSTABLE_SEGMENTS.sub(r"\1", f".{strip_wrappers(name)}")[1:]

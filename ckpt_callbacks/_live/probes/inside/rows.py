@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from ckpt_callbacks._compat.torch_modules import HiddenHook, hookable
 from ckpt_callbacks._compat.torch_tensors import is_plain
 from ckpt_callbacks._core.dtypes import rounding_step
-from ckpt_callbacks._core.rows import zero_or_alike
+from ckpt_callbacks._core.model.roles import LEAST_TOKENS
+from ckpt_callbacks._core.rows import LEAST_COLUMNS, zero_or_alike
 from ckpt_callbacks._core.signals import RowReading, Use
 from ckpt_callbacks._diff.samples import Sample, Values, read
 from ckpt_callbacks._live.model.walk import TensorEntry
@@ -21,7 +22,7 @@ from ckpt_callbacks._live.steps.hooks import is_recording
 from ckpt_callbacks._rules.evidence import RunEvidence, Tensors
 
 _COLUMNS = 16
-_LEAST_ROWS, _LEAST_COLUMNS, _MOST_ROWS = 16, 8, 1 << 19
+_MOST_ROWS = 1 << 19
 # Of the median row's norm. Added rows are within 0.1% of each other, and trained ones 4% apart.
 _ALIKE = 5e-3
 
@@ -119,7 +120,7 @@ class RowProbe(Probe):
             entry
             for name, entry in self.run.index.entries.items()
             if len(shape := entry.info.shape) == 2 and name.endswith("weight")
-            if _LEAST_ROWS <= shape[0] <= _MOST_ROWS and shape[1] >= _LEAST_COLUMNS
+            if LEAST_TOKENS <= shape[0] <= _MOST_ROWS and shape[1] >= LEAST_COLUMNS
             if name not in self.watched.ignored and name not in self.watched.expect_frozen
         ]
         tables = [entry for entry in entries if isinstance(entry.module, nn.Embedding)]

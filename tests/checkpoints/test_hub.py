@@ -21,7 +21,7 @@ from ckpt_callbacks._files import read_ahead
 from tests.checkpoints.helpers import SAVERS, assert_same, load, refusal, save, values, weights
 
 ROUTE = re.compile(
-    r"/(?:api/models/)?(?P<name>org/[^/?]+)"
+    r"/(?:api/models/)?(?P<name>org(?:/[^/?]+)?)"  # An older client tries the owner alone too.
     r"(?:/(?P<verb>revision|tree|resolve)/(?P<revision>[^/?]+)/?(?P<inside>[^?]*))?"
 )
 
@@ -34,7 +34,7 @@ class Hub(BaseHTTPRequestHandler):
         root = Path(route["name"], route["revision"] or "main")
         path = root / (route["inside"] or "")
         self.server.asked.append(self.path)
-        if not root.parent.exists():
+        if route["name"] == "org" or not root.parent.exists():
             self.answer(401, b"", {"X-Error-Code": "RepoNotFound"})
         elif not root.exists():
             self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})

@@ -15,6 +15,10 @@ from ckpt_callbacks._compare import streaming
 from tests.compare.helpers import assert_figures, finding, found, saved, snapshot, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+needs_a_true_merge = pytest.mark.skipif(
+    peft.__version__.startswith("0.15."),
+    reason="this peft's merge leaves lora_bias unscaled, and adds out_proj's change twice",
+)
 
 
 def convnet():
@@ -55,9 +59,9 @@ def adapted(model, config=None, size=0.05, **options):
         ("gpt2", {"target_modules": ["c_attn", "c_proj"]}),
         ("gpt2", {"target_modules": ["attn.c_proj"]}),
         ("bert", {"task_type": "SEQ_CLS", "bias": "all"}),
-        ("bert", {"lora_bias": True}),
+        pytest.param("bert", {"lora_bias": True}, marks=needs_a_true_merge),
         ("convnet", {"target_modules": ["0", "1", "2"]}),
-        ("attention", {"target_modules": ["attn"]}),
+        pytest.param("attention", {"target_modules": ["attn"]}, marks=needs_a_true_merge),
     ],
     ids=str,
 )

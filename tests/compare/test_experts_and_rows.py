@@ -118,7 +118,8 @@ def test_starved_experts_live_and_in_files(is_starved):
     model = tiny("Mixtral", num_hidden_layers=1, num_local_experts=8)
     if is_starved:  # The same input feature for all tokens, which the router holds against 4 to 7.
         model.model.embed_tokens.weight.data[:, 0] = 1
-        model.model.layers[0].mlp.gate.weight.data[4:, 0] = -10
+        (router,) = (p for name, p in model.named_parameters() if name.endswith(".gate.weight"))
+        router.data[4:, 0] = -10
     model.save_pretrained("before")
     assert run(model, 64) == [["idle-experts"] * is_starved] * 2
 

@@ -21,7 +21,7 @@ from ckpt_callbacks._diff.readable import readable
 #: Called with the share of the work that is done.
 Progress = Callable[[float], None]
 
-_BUFFER_BYTES = 8 << 20  # half of this saves 16 MiB, and takes a quarter longer
+_BUFFER_BYTES = 4 << 20  # two for each worker; twice this costs 16 MiB, and numba gains nothing
 _ALIGNMENT = 64
 # torch has threads of its own, so without numba a second worker only keeps the reading going.
 _MOST_WORKERS, _MOST_WORKERS_WITH_TORCH = 6, 2
